@@ -1,0 +1,18 @@
+"""Checks on arguments, with messages that name the bad value and the way out."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"Unknown {what} {value!r}. Choose one of: {', '.join(choices)}.")
+
+
+def require_integer(what: str, value: object, lowest: int, highest: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= lowest and (highest is None or number <= highest):
+            return number
+    span = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+    raise ValueError(f"{what} must be an integer {span}, not {value!r}.")

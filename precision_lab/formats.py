@@ -1,0 +1,151 @@
+"""Floating-point formats as data. Every limit is derived from four facts."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from .errors import require_choice, require_integer
+
+SPECIALS = ("ieee", "fn", "fnuz", "none")
+
+
+@dataclass(frozen=True, init=False)
+class Format:
+    """A signed binary format with subnormals, whose values all fit in float32.
+
+    `specials` says which codes are not numbers:
+
+    - "ieee": the top exponent holds infinity and NaN (fp16, E5M2)
+    - "fn": no infinity; only the all-ones code is NaN (E4M3)
+    - "fnuz": no infinity; the code of −0 is NaN
+    - "none": every code is a number (E2M1)
+
+    `bias` defaults to 2^(exponent_bits − 1) − 1, and to one more for "fnuz".
+
+    >>> Format(4, 3, specials="fn").max
+    448.0
+    """
+
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: str
+    name: str = field(compare=False)
+
+    def __init__(
+        self,
+        exponent_bits: int,
+        mantissa_bits: int,
+        bias: int | None = None,
+        specials: str = "ieee",
+        name: str | None = None,
+    ) -> None:
+        require_choice("specials", specials, SPECIALS)
+        exponent_bits = require_integer("exponent_bits", exponent_bits, 1, 8)
+        mantissa_bits = require_integer("mantissa_bits", mantissa_bits, 0, 23)
+        if bias is None:
+            bias = 2 ** (exponent_bits - 1) - (specials != "fnuz")
+        vars(self).update(
+            exponent_bits=exponent_bits,
+            mantissa_bits=mantissa_bits,
+            bias=bias,
+            specials=specials,
+            name=name or f"custom e{exponent_bits}m{mantissa_bits}",
+        )
+        if not -126 <= require_integer("bias", bias, -1024, 1024) <= 127 or self.max >= 2.0**128:
+            raise ValueError(
+                f"{self!r} has normal exponents outside float32's −126 to 127, and emulated values are held "
+                "in float32. Change its bias, or use fewer exponent bits or specials='ieee'."
+            )
+        if self.max == 0:
+            raise ValueError(f"{self!r} has no number but zero. Give it more bits, or specials='none'.")
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @cached_property
+    def max(self) -> float:
+        """The largest finite value."""
+        per_binade = 2**self.mantissa_bits
+        reserved = {"ieee": per_binade, "fn": 1}.get(self.specials, 0)
+        exponent, mantissa = divmod(2 ** (self.bits - 1) - 1 - reserved, per_binade)
+        if exponent == 0:
+            return mantissa * self.min_subnormal
+        return (1 + mantissa / per_binade) * 2.0 ** min(exponent - self.bias, 1023)
+
+    @property
+    def max_exponent(self) -> int:
+        return math.frexp(self.max)[1] - 1
+
+    @property
+    def min_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def min_subnormal(self) -> float:
+        return self.min_normal * self.eps
+
+    @property
+    def eps(self) -> float:
+        """The spacing of normal values, relative to the power of two below them."""
+        return 2.0**-self.mantissa_bits
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The torch dtype with exactly these values, if there is one."""
+        return next((dtype for dtype, known in _BY_DTYPE.items() if known == self), None)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Format({self.exponent_bits}, {self.mantissa_bits}, bias={self.bias}, specials={self.specials!r})"
+
+
+FormatLike = Format | str | torch.dtype
+
+FORMATS = {
+    known.name: known
+    for known in (
+        Format(8, 23, name="fp32"),
+        Format(8, 10, name="tf32"),
+        Format(8, 7, name="bf16"),
+        Format(5, 10, name="fp16"),
+        Format(4, 3, specials="fn", name="e4m3"),
+        Format(5, 2, name="e5m2"),
+        Format(4, 3, specials="fnuz", name="e4m3fnuz"),
+        Format(5, 2, specials="fnuz", name="e5m2fnuz"),
+        Format(3, 2, specials="none", name="e3m2"),
+        Format(2, 3, specials="none", name="e2m3"),
+        Format(2, 1, specials="none", name="e2m1"),
+    )
+}
+FP32, TF32, BF16, FP16, E4M3, E5M2 = (FORMATS[n] for n in ("fp32", "tf32", "bf16", "fp16", "e4m3", "e5m2"))
+
+_BY_DTYPE = {
+    torch.float32: FP32,
+    torch.bfloat16: BF16,
+    torch.float16: FP16,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e5m2: E5M2,
+    torch.float8_e4m3fnuz: FORMATS["e4m3fnuz"],
+    torch.float8_e5m2fnuz: FORMATS["e5m2fnuz"],
+}
+
+
+def get_format(format: FormatLike) -> Format:
+    """The `Format` that a name or a torch dtype stands for."""
+    if isinstance(format, Format):
+        return format
+    if isinstance(format, torch.dtype) and format in _BY_DTYPE:
+        return _BY_DTYPE[format]
+    require_choice("format", format, FORMATS)
+    return FORMATS[str(format)]
+
+
+def format_code(format: Format) -> str:
+    """Python source that gives this format to a `precision_lab` call."""
+    return next((repr(name) for name, known in FORMATS.items() if known == format), repr(format))

@@ -1,0 +1,127 @@
+"""Runs the arithmetic on tensors: Numba for the CPU, Triton for CUDA. Arguments are already checked."""
+
+import hashlib
+import math
+import struct
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..formats import E4M3, Format
+from . import arithmetic
+from .arithmetic import Grid, ScaleRule
+from .layout import as_stored, batch_pairs, empty_like
+
+ROUNDINGS = {
+    "nearest_even": (arithmetic.NEAREST_EVEN, 0.0),
+    "nearest_away": (arithmetic.NEAREST_AWAY, 0.0),
+    "toward_zero": (arithmetic.DIRECTED, 0.0),
+    "up": (arithmetic.DIRECTED, 1.0),
+    "down": (arithmetic.DIRECTED, -1.0),
+    "stochastic": (arithmetic.STOCHASTIC, 0.0),
+}
+
+
+class Totals(NamedTuple):
+    """What one pass of `quantize` adds up: five counts, five sums and the amax."""
+
+    clipped: float
+    flushed: float
+    subnormal: float
+    nonfinite: float
+    overflowed: float
+    input_squares: float
+    errors: float
+    clipped_squares: float
+    flushed_squares: float
+    rounded_squares: float
+    amax: float
+
+
+@lru_cache(maxsize=1024)
+def make_grid(format: Format, rounding: str, saturate: bool) -> Grid:
+    code, direction = ROUNDINGS[rounding]
+    if code == arithmetic.NEAREST_EVEN and format.mantissa_bits == 0:
+        code = arithmetic.NEAREST_EVEN_EXPONENT
+    return Grid(
+        rounding=code,
+        direction=direction,
+        min_normal=format.min_normal,
+        eps=format.eps,
+        half_steps=0.5 / format.eps,
+        largest=format.max,
+        overflow=format.max if saturate else math.inf if format.specials == "ieee" else math.nan,
+        clips_at=format.max if saturate else -1.0,
+        unsigned=0.0 if format.specials == "fnuz" else -1.0,
+    )
+
+
+E4M3_GRID = make_grid(E4M3, "nearest_even", True)
+
+
+@cache
+def _load(name: str) -> Any:
+    return import_module(f"{__name__}.{name}")
+
+
+def _driver(x: torch.Tensor, job: str = "") -> Any:
+    return _load(("gpu" if x.is_cuda else "cpu") + job)
+
+
+def driver_name(device: torch.device) -> str:
+    return "Triton" if device.type == "cuda" else "Numba"
+
+
+def seed_key(seed: int | None) -> tuple[int, int]:
+    """Two int32 that give neighbouring seeds unrelated streams."""
+    if seed is None:
+        return 0, 0
+    return struct.unpack("<ii", hashlib.blake2b(str(seed).encode(), digest_size=8).digest())
+
+
+def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
+    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16, torch.float64))
+    out = empty_like(x, torch.float64 if x.dtype == torch.float64 else torch.float32)
+    if x.numel():
+        _driver(x).cast(
+            x, out, layout if transposed and seed is not None else layout.flat, grid, seed_key(seed)
+        )
+    return out
+
+
+def quantize(
+    x: torch.Tensor, block: tuple[int, int], rule: ScaleRule, grid: Grid, seed: int | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Any]:
+    """Values, elements (in bfloat16 where that is exact), scales, and `Totals` as an array on the device.
+
+    -1 in `block` is a whole axis.
+    """
+    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16))
+    height, width = block[::-1] if transposed else block
+    height = max(layout.rows, 1) if height == -1 else height
+    width = max(layout.columns, 1) if width == -1 else width
+    down, across = -(-layout.rows // height), -(-layout.columns // width)
+
+    values = empty_like(x, torch.float32)
+    elements = empty_like(x, torch.bfloat16 if grid.eps >= 2.0**-7 else torch.float32)
+    scales = values.new_empty(down, across)
+    if down * across == 0:
+        totals = np.zeros(len(Totals._fields))
+    else:
+        block = min(height, layout.rows), min(width, layout.columns)
+        if down * across == 1 and not (transposed and seed is not None):
+            layout = layout.flat
+            block = layout[:2]
+        totals = _driver(x).quantize(
+            x, values, elements, scales, layout, block, rule, grid, E4M3_GRID, seed_key(seed)
+        )
+    return values, elements, scales.T if transposed else scales, totals
+
+
+def narrow_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, grid: Grid) -> None:
+    """Adds a @ b to `out` one product at a time, rounding to the grid after each. All are float32."""
+    if out.numel() and a.shape[-1]:
+        _driver(out, "_matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)

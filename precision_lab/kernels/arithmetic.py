@@ -1,0 +1,199 @@
+"""The arithmetic, written once.
+
+As it stands this is NumPy code. `bind` rebuilds it over Numba's SIMD vectors for the CPU and over Triton's
+blocks for the GPU, by swapping the primitives. So it uses only those primitives and operators, and it
+branches only on settings, never on data. Each operation is one IEEE operation in the type of its lanes.
+"""
+
+from typing import Any, NamedTuple
+
+from .primitives import (
+    absolute,
+    bits,
+    divide,
+    floor,
+    from_bits,
+    like,
+    maximum,
+    minimum,
+    rint,
+    where,
+    widen,
+)
+
+Lanes = Any  # a NumPy array, a SIMD vector or a Triton block, or a tuple of them
+
+INF = float("inf")
+FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_MIN_NORMAL = 2.0**-126
+TOP_BINADE = 2.0**127
+CLIP_MARGIN = 1 + 2.0**-20  # an amax can come back this much smaller from its scales' own rounding
+
+# Codes start at 2 because Triton compiles a separate kernel for an argument that is 0 or 1.
+NEAREST_EVEN, NEAREST_EVEN_EXPONENT, NEAREST_AWAY, DIRECTED, STOCHASTIC = range(2, 7)
+FIXED, QUOTIENT, POWER_OF_TWO, E8M0_UP, E8M0_FLOOR, TWO_LEVEL = range(2, 8)
+
+
+class Grid(NamedTuple):
+    """A format and a way of rounding to it, as run-time numbers."""
+
+    rounding: int
+    direction: float  # for DIRECTED: 1 up, −1 down, 0 toward zero
+    min_normal: float
+    eps: float
+    half_steps: float  # half the number of values in a binade
+    largest: float
+    overflow: float  # what a magnitude above `largest` becomes
+    clips_at: float  # `largest` if the grid saturates, otherwise −1
+    unsigned: float  # the magnitude that carries no sign: 0 if the format lacks −0, otherwise −1
+
+
+class ScaleRule(NamedTuple):
+    kind: int
+    factor: float  # a constant of the rule; for FIXED, the decode scale
+    encode_limit: float  # the largest encode scale; for FIXED, the encode scale
+
+
+def uniform(index: Lanes, key_low: Lanes, key_high: Lanes) -> Lanes:
+    """A float32 in (0, 1) that depends only on the int32 index and the two halves of a key."""
+    # Two rounds of xorshift and multiply. The masks make the signed shifts logical.
+    mixed = index + key_low
+    mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x21F0AAAD
+    mixed = (mixed ^ ((mixed >> 15) & 0x1FFFF) ^ key_high) * 0x735A2D97
+    return from_bits(((mixed >> 9) & 0x7FFFFF) | 0x3F800000) - (1.0 - 2.0**-24)
+
+
+def binade(x: Lanes) -> Lanes:
+    """The largest power of two not above |x|: 0 for a subnormal, infinity for infinity and NaN."""
+    return from_bits(bits(x) & bits(like(x, INF)))
+
+
+def round_to_grid(x: Lanes, grid: Grid, index: Lanes, key_low: Lanes, key_high: Lanes) -> Lanes:
+    """x rounded once to the grid. Only stochastic rounding reads the index and the key."""
+    magnitude = absolute(x)
+    power = minimum(maximum(binade(x), grid.min_normal), TOP_BINADE)
+    # Negating the exponent field gives 2 / power, which is a normal number for every power.
+    steps = magnitude * from_bits(bits(like(x, INF)) - bits(power)) * grid.half_steps
+    if grid.rounding == NEAREST_EVEN:
+        rounded = rint(steps) * grid.eps * power
+    else:
+        whole = floor(steps)
+        fraction = steps - whole
+        rounded = whole * grid.eps * power
+        if grid.rounding == STOCHASTIC:
+            away = like(x, uniform(index, key_low, key_high)) < fraction
+        elif grid.rounding == NEAREST_AWAY:
+            away = fraction >= 0.5
+        elif grid.rounding == NEAREST_EVEN_EXPONENT:
+            # With no mantissa the exponent code decides a tie. `min_normal` has code 1.
+            lowest_exponent_bit = bits(like(x, 1.0)) - bits(like(x, 0.5))
+            odd = (bits(power) ^ bits(like(x, grid.min_normal))) & lowest_exponent_bit == 0
+            away = (fraction > 0.5) | ((fraction == 0.5) & odd & (whole > 0))
+        else:
+            outward = x * grid.direction > 0
+            away = outward & (rounded < magnitude)
+            rounded = where(~outward & (magnitude < INF), minimum(rounded, grid.largest), rounded)
+        rounded = where(away, rounded + grid.eps * power, rounded)
+    rounded = where(rounded > grid.largest, grid.overflow, rounded)
+    return where(rounded == grid.unsigned, rounded, from_bits(bits(rounded) | (bits(x) ^ bits(magnitude))))
+
+
+def larger_magnitude(amax: Lanes, x: Lanes) -> Lanes:
+    """One step of an amax. It skips NaN and keeps infinity, as Transformer Engine's kernels do."""
+    return maximum(absolute(x), amax)
+
+
+def quotient_scale(target: Lanes, amax: Lanes, limit: Lanes) -> Lanes:
+    """The encode scale that takes amax to the target; 1 if amax is 0 or infinite."""
+    scale = divide(like(amax, target), amax)
+    return where((amax == 0) | (amax == INF), 1.0, where(scale == INF, limit, scale))
+
+
+def derive_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid, e4m3: Grid) -> Any:
+    """The encode and decode scales of blocks with these amaxes."""
+    one = like(amax, 1.0)
+    if rule.kind == FIXED:
+        encode, decode = like(amax, rule.encode_limit), like(amax, rule.factor)
+    elif rule.kind == TWO_LEVEL:
+        outer = quotient_scale(like(amax, grid.largest) * e4m3.largest, like(amax, tensor_amax), FLOAT32_MAX)
+        decode = round_to_grid(amax * (outer * rule.factor), e4m3, bits(amax), 0, 0)
+        encode = minimum(divide(one, decode * divide(one, outer)), FLOAT32_MAX)
+    elif rule.kind == E8M0_UP or rule.kind == E8M0_FLOOR:  # noqa: SIM109 (Triton has no `in`)
+        if rule.kind == E8M0_UP:
+            needed = amax * rule.factor
+            decode = where(binade(needed) < needed, maximum(binade(needed) * 2, FLOAT32_MIN_NORMAL), needed)
+            decode = where(needed <= like(amax, FLOAT32_MIN_NORMAL) * 0.5, 0.0, decode)
+        else:
+            decode = binade(amax) * rule.factor
+        decode = minimum(maximum(decode, like(amax, FLOAT32_MIN_NORMAL) * 0.5), TOP_BINADE)
+        encode = divide(one, decode)
+    else:
+        encode = quotient_scale(grid.largest, amax, rule.encode_limit)
+        if rule.kind == POWER_OF_TWO:
+            encode = binade(encode)
+        encode = maximum(encode, FLOAT32_MIN_NORMAL)
+        decode = divide(one, encode)
+    return encode, decode
+
+
+def outer_scale(tensor_amax: Lanes, rule: ScaleRule, grid: Grid, e4m3: Grid) -> Lanes:
+    """The decode scale that all blocks share: NVFP4's second level, otherwise 1."""
+    scale = like(tensor_amax, 1.0)
+    if rule.kind == TWO_LEVEL:
+        scale = divide(tensor_amax, like(tensor_amax, grid.largest) * e4m3.largest)
+    return scale
+
+
+def quantize_value(x: Lanes, encode: Lanes, decode: Lanes, outer: Lanes, grid: Grid, noise: Lanes) -> Any:
+    """The stored element and the dequantised value."""
+    element = round_to_grid(x * encode, grid, noise[0], noise[1], noise[2])
+    return element, element * decode * outer
+
+
+def tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, counts: Lanes, sums: Lanes) -> Any:
+    """Adds finite inputs, and what became of them, to the first counts and the sums of `kernels.Totals`.
+
+    Zeros add nothing, so drivers pad with them. The sums keep their type.
+    """
+    kept = value != 0
+    flushed = ~kept & (x != 0)
+    clipped = kept & (absolute(element) == grid.clips_at) & (absolute(x) > absolute(value) * CLIP_MARGIN)
+    subnormal = kept & (absolute(element) < grid.min_normal)
+    error, signal = like(sums[0], value - x), like(sums[0], x)
+    square = error * error
+    counts = (
+        where(clipped, counts[0] + 1, counts[0]),
+        where(flushed, counts[1] + 1, counts[1]),
+        where(subnormal, counts[2] + 1, counts[2]),
+    )
+    sums = (
+        sums[0] + signal * signal,
+        sums[1] + error,
+        where(clipped, sums[2] + square, sums[2]),
+        where(flushed, sums[3] + square, sums[3]),
+        where(clipped | flushed, sums[4], sums[4] + square),
+    )
+    return counts, sums
+
+
+def float32_suffices(amax: Lanes, squares: Lanes) -> Lanes:
+    """Whether a tile's float32 tally can be trusted, given its amax and the total of its sums of squares.
+
+    If not, something was not finite or the squares underflowed, and the driver tallies the tile again in
+    float64, through `set_aside`.
+    """
+    return (squares < INF) & ((amax > 2.0**-30) | (amax == 0))
+
+
+def set_aside(x: Lanes, value: Lanes, counts: Lanes) -> Any:
+    """Counts the inputs that are not finite and the values that overflowed, and hides both from `tally`."""
+    finite = absolute(x) < INF
+    overflowed = finite & ~(absolute(value) < INF)
+    counts = where(finite, counts[0], counts[0] + 1), where(overflowed, counts[1] + 1, counts[1])
+    x = where(finite, x, 0.0)
+    return x, where(finite & ~overflowed, value, x), counts
+
+
+def add_product(total: Lanes, a: Lanes, b: Lanes, grid: Grid) -> Lanes:
+    """One fused multiply-add into a narrow accumulator. It works in float64, where a·b is exact."""
+    return like(total, round_to_grid(widen(total) + widen(a) * widen(b), grid, bits(total), 0, 0))

@@ -1,0 +1,22 @@
+"""Rebuilds the arithmetic over another set of primitives."""
+
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from . import arithmetic
+
+
+def bind(
+    primitives: ModuleType, jit: Callable[[Any], Any], constant: Callable[[Any], Any] = lambda c: c
+) -> Any:
+    """A module with the arithmetic's functions, each compiled by `jit` and calling these primitives."""
+    bound = ModuleType(arithmetic.__name__)
+    names = vars(bound)
+    for name, value in vars(arithmetic).items():
+        if isinstance(value, FunctionType) and value.__module__ == arithmetic.__name__:
+            names[name] = jit(FunctionType(value.__code__, names))
+        else:
+            names[name] = constant(value) if name.isupper() else value
+    names.update({name: value for name, value in vars(primitives).items() if not name.startswith("_")})
+    return bound

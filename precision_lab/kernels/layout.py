@@ -1,0 +1,53 @@
+"""How a tensor lies in memory, as both drivers see it: a dense row-major matrix."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+HUGE_PAGE_BYTES = 1 << 22
+
+
+class Layout(NamedTuple):
+    """The stored matrix. A transposed tensor is read as it lies, so its rows are the tensor's columns."""
+
+    rows: int
+    columns: int
+    # Stochastic rounding draws by the position in the tensor, so that strides do not change the result.
+    row_step: int
+    column_step: int
+
+    @property
+    def flat(self) -> "Layout":
+        size = self.rows * self.columns
+        return Layout(1, size, size, 1)
+
+
+def as_stored(x: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> tuple[torch.Tensor, Layout, bool]:
+    """x, dense and in one of these dtypes or float32; its layout; and whether it lies transposed."""
+    if x.dtype not in dtypes:
+        x = x.float()
+    shape = x.shape
+    if not x.is_contiguous():
+        if len(shape) == 2 and x.stride() == (1, shape[0]):
+            return x, Layout(shape[1], shape[0], 1, shape[1]), True
+        x = x.contiguous()
+    columns = shape[-1] if shape else 1
+    return x, Layout(shape[:-1].numel(), columns, columns, 1), False
+
+
+def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Uninitialised memory with the shape and strides of a dense tensor."""
+    size = x.numel() * dtype.itemsize
+    if size < HUGE_PAGE_BYTES or not x.is_cpu:
+        return torch.empty_like(x, dtype=dtype)
+    # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
+    memory = np.empty(size + 64, np.uint8)
+    aligned = torch.frombuffer(memory.data, dtype=dtype, count=x.numel(), offset=-memory.ctypes.data % 64)
+    return aligned.as_strided(x.shape, x.stride()).detach()
+
+
+def batch_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """For each matrix of a @ b, the numbers of its two operands, so that broadcasting copies neither."""
+    numbers = (torch.arange(x.shape[:-2].numel(), device=x.device).view(x.shape[:-2]) for x in (a, b))
+    return torch.stack(torch.broadcast_tensors(*numbers), dim=-1).view(-1, 2)

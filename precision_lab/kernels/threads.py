@@ -1,0 +1,79 @@
+"""Compiles the CPU kernels and runs them on torch's number of threads."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+
+MIN_WORK_PER_THREAD = 1 << 14
+
+# Numba checks only the file that holds a cached function, and would miss an edit to the arithmetic.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+# Whoever holds this may use the thread pool. Numba aborts the process when some pools are entered twice,
+# or entered after a fork, so a forked child finds it held for good.
+_pool = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+serial = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+
+
+@inline
+def share(task: int, tasks: int, total: int) -> tuple[int, int]:
+    """The start and the end of one task's part of the work."""
+    return task * total // tasks, (task + 1) * total // tasks
+
+
+@inline
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+@cache
+def _pool_size() -> int:
+    torch_threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts the pool, which resets the OpenMP thread count that torch shares
+    if torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+def parallel(function: Any) -> Callable[..., Any]:
+    """Compiles `function(tasks, *arguments)`, with a disk cache, into `run(work, *arguments)`.
+
+    The function must stay out of `prange` when `tasks` is 1.
+    """
+    function.__qualname__ += _VERSION
+    only_prange = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy"), False)
+    kernel = numba.njit(parallel=only_prange, nogil=True, cache=True, **_OPTIONS)(function)
+
+    def run(work: int, *arguments: Any) -> Any:
+        pool_size = _pool_size()
+        threads = min(torch.get_num_threads(), pool_size)
+        tasks = min(threads, work // MIN_WORK_PER_THREAD)
+        if tasks < 2 or not _pool.acquire(blocking=False):
+            return kernel(1, *arguments)
+        try:
+            if threads == pool_size:
+                return kernel(tasks, *arguments)
+            # OpenMP rebuilds its team whenever the size differs from that of torch's last call.
+            previous = numba.get_num_threads()
+            numba.set_num_threads(threads)
+            try:
+                return kernel(tasks, *arguments)
+            finally:
+                numba.set_num_threads(previous)
+        finally:
+            _pool.release()
+
+    return run

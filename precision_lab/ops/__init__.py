@@ -1,0 +1,1 @@
+"""The instrumented ops. Each returns values and measurements."""

@@ -1,0 +1,90 @@
+"""Rounding a tensor to a format, with no scale."""
+
+import secrets
+from typing import Any
+
+import torch
+
+from .. import kernels
+from ..errors import require_choice, require_integer
+from ..formats import Format, FormatLike, get_format
+
+
+def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
+    """x as a plain dense tensor whose memory the kernels can read."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, not {type(x).__name__}. Use torch.as_tensor({name})."
+        )
+    if not x.dtype.is_floating_point or x.dtype == torch.float4_e2m1fn_x2:
+        raise TypeError(f"{name} must hold one real floating-point number per element, not {x.dtype}.")
+    if not (x.is_cpu or x.is_cuda):
+        raise ValueError(
+            f"{name} is on {x.device}, and kernels run on the CPU and on CUDA. Use {name}.cpu()."
+        )
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is sparse or nested. Make it dense first.")
+    if type(x) is not torch.Tensor and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, which does not hold its values directly. "
+            "Pass a plain tensor, such as its full_tensor() or dequantize()."
+        )
+    if x.numel() and not x.data_ptr():
+        raise ValueError(f"{name} has a shape but no memory, as a parameter has while FSDP keeps it sharded.")
+    return x.resolve_neg() if x.is_neg() else x
+
+
+def resolve_saturate(format: Format, saturate: bool | None) -> bool:
+    if saturate is None:
+        return format.bits <= 8 or format.specials == "none"
+    if not isinstance(saturate, bool):
+        raise TypeError(f"saturate must be True, False or None, not {saturate!r}.")
+    if not saturate and format.specials == "none":
+        raise ValueError(f"{format} has neither infinity nor NaN to overflow to. Use saturate=True.")
+    return saturate
+
+
+def resolve_seed(rounding: str, seed: int | None) -> int | None:
+    if rounding == "stochastic":
+        return secrets.randbits(63) if seed is None else require_integer("seed", seed, 0)
+    if seed is not None:
+        raise ValueError(f"A seed has no effect with rounding={rounding!r}. Use rounding='stochastic'.")
+    return None
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, x: torch.Tensor, grid: kernels.Grid, seed: int | None) -> torch.Tensor:
+        return kernels.cast(x, grid, seed)
+
+    @staticmethod
+    def backward(_: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return gradients[0], None, None
+
+
+def cast(
+    x: torch.Tensor,
+    format: FormatLike,
+    rounding: str = "nearest_even",
+    saturate: bool | None = None,
+    seed: int | None = None,
+) -> torch.Tensor:
+    """x rounded once to the format's grid, as float32 (float64 stays float64).
+
+    NaN stays NaN, even in a format without one, and −0 keeps its sign unless the format is "fnuz".
+    With `saturate`, overflow and infinity become the largest value. Without it they become infinity, or NaN
+    if the format has none; as in IEEE 754, rounding toward zero never overflows. By default formats of up
+    to 8 bits saturate and wider ones do not.
+
+    `rounding` is "nearest_even", "nearest_away", "toward_zero", "up", "down" or "stochastic". Stochastic
+    rounding depends only on `seed` and each element's position; with no seed, every call draws a new one.
+    Gradients pass through unchanged, as they do through `Tensor.to`.
+
+    >>> cast(torch.tensor([0.3, 1000.0]), "e4m3").tolist()
+    [0.3125, 448.0]
+    """
+    x, format = require_float_tensor(x), get_format(format)
+    require_choice("rounding", rounding, kernels.ROUNDINGS)
+    grid = kernels.make_grid(format, rounding, resolve_saturate(format, saturate))
+    run = _StraightThrough.apply if x.requires_grad else kernels.cast
+    return run(x, grid, resolve_seed(rounding, seed))

@@ -1,0 +1,112 @@
+"""Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amax."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import require_choice, require_integer
+from ..formats import Format, FormatLike
+from ..kernels import ScaleRule
+from ..kernels.arithmetic import FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL
+from .display import Displayed
+from .quantize import Quantized, quantize_by_rule
+from .scheme import Scheme, reciprocal
+
+ALGORITHMS = ("max", "most_recent")
+STATE_VERSION = 1
+
+
+class DelayedScaler(Displayed):
+    """The scale and amax history of one tensor, updated as Transformer Engine's fused kernel does.
+
+    `encode_scale` starts at 1, so the first step is unscaled. `amax_history[0]` collects the current step,
+    and the newest finished step is last.
+
+    >>> scaler = DelayedScaler("e4m3", history=4)
+    >>> q = scaler.quantize(torch.tensor([2.0, -4.0]))
+    >>> scaler.update()
+    >>> scaler.encode_scale, scaler.amax_history.tolist()
+    (112.0, [0.0, 0.0, 0.0, 4.0])
+    """
+
+    def __init__(
+        self, format: FormatLike = "e4m3", history: int = 1024, algo: str = "max", margin: int = 0
+    ) -> None:
+        require_choice("algo", algo, ALGORITHMS)
+        self.format, self.algo = Scheme(format).format, algo
+        self.margin = require_integer("margin", margin, -64, 64)
+        self.encode_scale = 1.0
+        self._history = np.zeros(require_integer("history", history, 1), np.float32)
+
+    @property
+    def amax_history(self) -> torch.Tensor:
+        return torch.tensor(self._history)
+
+    def quantize(self, x: torch.Tensor) -> Quantized:
+        """x cast with the current scale, saturating. Its amax is recorded for the next `update`."""
+        return self.copy_in(x, record_amax=True)
+
+    def copy_in(self, weights: torch.Tensor, record_amax: bool = True) -> Quantized:
+        """What an FP8 parameter holds after `copy_(weights)`: the new values under the old scale.
+
+        Transformer Engine now records their amax. Without that, the next scale also comes from the old weights.
+        """
+        decode = reciprocal(self.encode_scale)
+        scheme = Scheme(self.format, scale=decode, saturate=True)
+        q = quantize_by_rule(weights, scheme, ScaleRule(FIXED, decode, self.encode_scale), None)
+        if record_amax:
+            self._history[0] = max(self._history[0], q.stats.amax)
+        return q
+
+    def update(self) -> None:
+        """Ends the step. A step with an amax of 0 changes nothing, and an infinite amax keeps the scale."""
+        if self._history[0] == 0:
+            return
+        amax = self._history.max() if self.algo == "max" else self._history[0]
+        self._history = np.roll(self._history, -1)
+        self._history[0] = 0
+        if np.isfinite(amax):
+            with np.errstate(over="ignore", under="ignore"):
+                scale = np.float32(self.format.max) * np.float32(2.0**-self.margin) / amax
+            self.encode_scale = float(np.clip(scale, FLOAT32_MIN_NORMAL, FLOAT32_MAX))
+
+    def _settings(self) -> dict[str, Any]:
+        format = {key: value for key, value in asdict(self.format).items() if key != "name"}
+        return {"format": format, "history": len(self._history), "algo": self.algo, "margin": self.margin}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, in plain Python values that `torch.save` and JSON can both hold."""
+        state = {"encode_scale": self.encode_scale, "amax_history": self._history.tolist()}
+        return {"version": STATE_VERSION, **self._settings(), **state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores a state saved under the same settings. If it is refused, the scaler is unchanged."""
+        if missing := [key for key in self.state_dict() if key not in state]:
+            raise ValueError(f"This is not a DelayedScaler's state: it lacks {', '.join(missing)}.")
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"The state has version {state['version']!r}; this release reads {STATE_VERSION}."
+            )
+        for key, value in self._settings().items():
+            if state[key] != value:
+                saved, own = (Format(**state[key]), self.format) if key == "format" else (state[key], value)
+                raise ValueError(f"The state was saved with {key}={saved!r}, but this scaler has {own!r}.")
+        history, scale = np.array(state["amax_history"], np.float32), float(state["encode_scale"])
+        if history.shape != self._history.shape or not (history >= 0).all():
+            raise ValueError(f"amax_history must hold {len(self._history)} numbers, none negative or NaN.")
+        if not FLOAT32_MIN_NORMAL <= scale <= FLOAT32_MAX:
+            raise ValueError(f"encode_scale must be a positive float32, not {scale!r}.")
+        self._history, self.encode_scale = history, scale
+
+    def _title(self) -> str:
+        settings = f"history={len(self._history)}, algo={self.algo!r}, margin={self.margin}"
+        return f"DelayedScaler({self.format}, {settings})"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield "encode scale", f"{self.encode_scale:.6g}"
+        yield "clips above", f"{self.format.max / self.encode_scale:.6g}"
+        yield "amax of this step", f"{self._history[0]:.6g}"
+        yield "largest amax held", f"{self._history.max():.6g}"

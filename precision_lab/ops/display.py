@@ -1,0 +1,36 @@
+"""Text and HTML for results, with no notebook library."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+
+def percent(fraction: float) -> str:
+    """Three significant digits, so that a small share never reads as zero."""
+    return f"{100 * fraction:.3g}%" if fraction < 9.995 else f"{100 * fraction:,.0f}%"
+
+
+class Displayed:
+    """A result that shows as a title over a table, in a terminal and in a notebook."""
+
+    def _title(self) -> str:
+        raise NotImplementedError
+
+    def _rows(self) -> Iterable[Sequence[str]]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        rows = list(self._rows())
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        cells = (
+            "".join(f'<td style="text-align:left">{escape(c)}</td>' for c in row) for row in self._rows()
+        )
+        body = "".join(f"<tr>{row}</tr>" for row in cells)
+        # The classes stop MathJax from reading "$" in a name as a formula.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(self._title())}</b>'
+            f'<table style="margin-left:0">{body}</table></div>'
+        )

@@ -1,0 +1,32 @@
+"""Matrix products that really are float32, whatever torch has been told elsewhere."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+FLAG_OWNERS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}
+_flags = threading.RLock()  # torch's matmul flags belong to the whole process
+
+
+@contextmanager
+def matmul_flags(device: torch.device, **flags: Any) -> Iterator[None]:
+    """Sets the device's matmul flags and turns autocast off, then puts both back."""
+    owner = FLAG_OWNERS[device.type]
+    with _flags, torch.autocast(device.type, enabled=False), ExitStack() as undo:
+        for name, value in flags.items():
+            previous = getattr(owner, name)
+            if previous == value or (previous, value) == ("none", "ieee"):
+                continue
+            if name.endswith("reduction"):  # each of these is a pair, of which reading gives the first
+                previous = previous, getattr(owner, f"{name}_split_k")
+            undo.callback(setattr, owner, name, previous)
+            setattr(owner, name, value)
+        yield
+
+
+def fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    with matmul_flags(a.device, fp32_precision="ieee"):
+        return a @ b

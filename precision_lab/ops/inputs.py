@@ -1,0 +1,147 @@
+"""Casting a module's inputs, as FSDP does or selectively, with what each one lost."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from ..formats import Format, FormatLike, get_format
+from .cast import cast
+from .display import Displayed, percent
+from .stats import norm, relative
+
+if TYPE_CHECKING:
+    import pandas
+
+Path = tuple[str, ...]
+
+
+class Leaf(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    before: torch.dtype
+    after: torch.dtype
+    action: str  # "cast", "kept", "unchanged" or "not a float"
+    rel_error: float = 0.0  # over its finite values; infinite if one overflowed
+    max_error: float = 0.0  # the largest absolute change
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class CastInputs(Displayed):
+    """The cast tree and a report on each tensor in it. It unpacks as `tree, leaves`."""
+
+    tree: Any
+    leaves: list[Leaf]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.tree, self.leaves))
+
+    def table(self) -> "pandas.DataFrame":
+        import pandas
+
+        columns = ["path", "shape", "before", "after", "action", "rel_error", "max_error"]
+        return pandas.DataFrame(
+            [[getattr(leaf, name) for name in columns] for leaf in self.leaves], columns=columns
+        )
+
+    def _title(self) -> str:
+        return f"{sum(leaf.action == 'cast' for leaf in self.leaves)} of {len(self.leaves)} tensors cast"
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        yield "path", "shape", "dtype", "action", "relative error", "largest error"
+        for leaf in self.leaves:
+            dtypes = " → ".join(
+                str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((leaf.before, leaf.after))
+            )
+            loss = (percent(leaf.rel_error), f"{leaf.max_error:.3g}") if leaf.action == "cast" else ("", "")
+            yield leaf.path, str(leaf.shape), dtypes, leaf.action, *loss
+
+
+def _map_tensors(node: Any, visit: Callable[[torch.Tensor, Path], torch.Tensor], path: Path = ()) -> Any:
+    """A copy of the containers, each of its own type, with every tensor replaced."""
+
+    def child(key: Any, value: Any) -> Any:
+        return _map_tensors(value, visit, (*path, str(key)))
+
+    if isinstance(node, torch.Tensor):
+        return visit(node, path)
+    if isinstance(node, Mapping):
+        items = {key: child(key, value) for key, value in node.items()}
+        if not isinstance(node, MutableMapping):
+            return type(node)(items)  # type: ignore[call-arg]
+        # A shallow copy of an arbitrary mapping could share its store with the original.
+        rebuilt = copy.deepcopy(node, {id(value): value for value in node.values()})
+        for key, value in items.items():
+            rebuilt[key] = value
+        return rebuilt
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        instance = copy.copy(node)
+        for name in (field.name for field in dataclasses.fields(node) if hasattr(node, field.name)):
+            object.__setattr__(instance, name, child(name, getattr(node, name)))
+        return instance
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return node._make(map(child, node._fields, node))  # type: ignore[attr-defined]
+    if isinstance(node, list | tuple | set):
+        return type(node)([child(i, value) for i, value in enumerate(node)])
+    return node
+
+
+def _matches(pattern: str, path: Path) -> bool:
+    """Whether the pattern names this tensor or a container above it."""
+    names = [".".join(path[: depth + 1]) for depth in range(len(path))]
+    if not pattern.isdigit():
+        names += path
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def _cast_leaf(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, float, float]:
+    rounded = cast(x, format)
+    exact = x.detach().to(rounded.dtype)
+    finite = exact.isfinite()
+    change = (rounded.detach() - exact).where(finite, 0).nan_to_num_(torch.inf, torch.inf, -torch.inf)
+    # The values are already on the grid, so this conversion is exact.
+    result = rounded.to(format.dtype or torch.float32)
+    return result, relative(norm(change), norm(exact.where(finite, 0))), norm(change, torch.inf)
+
+
+def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str = ()) -> CastInputs:
+    """The tree with its floating-point tensors cast, and what each one lost.
+
+    With `format=None` nothing is cast. Otherwise every float is, as in FSDP, except under the paths in `keep`.
+    A path joins keys, field names and positions with dots ("kwargs.rope.0") and may use `*`; a bare name
+    matches at any depth. Integers and booleans are never touched.
+
+    Tuples, namedtuples, lists, sets, dataclasses and mappings, Hugging Face batches among them, keep their
+    types. A format with no torch dtype is held in float32. Gradients flow through the casts.
+
+    >>> batch = {"x": torch.ones(2), "rope": (torch.ones(2), torch.ones(2)), "ids": torch.arange(2)}
+    >>> [leaf.action for leaf in cast_inputs(batch, "bf16", keep=["rope"]).leaves]
+    ['cast', 'kept', 'kept', 'not a float']
+    """
+    target = None if format is None else get_format(format)
+    patterns = [keep] if isinstance(keep, str) else list(map(str, keep))
+    leaves: list[Leaf] = []
+    used: set[str] = set()
+
+    def visit(x: torch.Tensor, path: Path) -> torch.Tensor:
+        matching = [pattern for pattern in patterns if _matches(pattern, path)]
+        used.update(matching)
+        leaf = Leaf(".".join(path), tuple(x.shape), x.dtype, x.dtype, "unchanged")
+        if not x.is_floating_point():
+            leaf = leaf._replace(action="not a float")
+        elif matching:
+            leaf = leaf._replace(action="kept")
+        elif target is not None and target.dtype != x.dtype:
+            x, rel_error, max_error = _cast_leaf(x, target)
+            leaf = leaf._replace(after=x.dtype, action="cast", rel_error=rel_error, max_error=max_error)
+        leaves.append(leaf)
+        return x
+
+    result = _map_tensors(tree, visit)
+    if unused := [pattern for pattern in patterns if pattern not in used]:
+        paths = ", ".join(leaf.path for leaf in leaves)
+        raise ValueError(f"keep={unused} matches no tensor. The paths are: {paths}.")
+    return CastInputs(result, leaves)

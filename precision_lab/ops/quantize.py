@@ -1,0 +1,136 @@
+"""Scaling a tensor, rounding it and measuring what that cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import kernels
+from ..formats import BF16
+from ..kernels import arithmetic
+from .cast import cast, require_float_tensor, resolve_seed
+from .display import Displayed
+from .explain import Explanation, explain
+from .hadamard import rotate
+from .scheme import Scheme, SchemeLike, get_scheme
+from .stats import QuantizeStats
+
+
+@dataclass(repr=False, eq=False)
+class Quantized(Displayed):
+    """A quantised tensor. `values` is `elements × scale`, times `tensor_scale` for NVFP4.
+
+    With `hadamard`, every field describes the rotated tensor, which is what a GEMM multiplies.
+    `restored` turns it back.
+    """
+
+    scheme: Scheme
+    source: torch.Tensor  # what was quantised; the caller's own memory unless it had to be converted
+    values: torch.Tensor  # dequantised, in float32
+    scales: (
+        torch.Tensor
+    )  # decode scales, one per block: ceil(rows / block rows) × ceil(columns / block columns)
+    seed: int | None  # repeats a stochastic rounding
+    _rule: kernels.ScaleRule
+    _elements: torch.Tensor
+    _totals: Any
+    backend: str = "emulated"
+
+    @cached_property
+    def elements(self) -> torch.Tensor:
+        """The stored numbers, on the format's grid, in float32."""
+        return self._elements.float()
+
+    @cached_property
+    def stats(self) -> QuantizeStats:
+        return QuantizeStats.from_totals(kernels.Totals(*self._totals.tolist()), self.values.numel())
+
+    @property
+    def tensor_scale(self) -> float:
+        """NVFP4's second level, amax / (448 × 6). It is 1 under every other rule."""
+        amax = np.array(self.stats.amax, np.float32)
+        return float(arithmetic.outer_scale(amax, self._rule, self.scheme.grid, kernels.E4M3_GRID))
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The rows and columns that share a scale, with whole axes spelled out."""
+        shape = self.values.shape
+        rows, columns = self.scheme.block or (-1, -1)
+        return (
+            max(shape[:-1].numel(), 1) if rows == -1 else rows,
+            max(shape[-1:].numel(), 1) if columns == -1 else columns,
+        )
+
+    @property
+    def restored(self) -> torch.Tensor:
+        """`values` in the input's own basis."""
+        if not self.scheme.hadamard:
+            return self.values
+        return rotate(self.values, self.scheme.rotates_columns, inverse=True)
+
+    def explain(self, index: int | tuple[int, ...]) -> Explanation:
+        """One value's way through scale, rounding and back. A single integer counts in the flattened tensor."""
+        return explain(self, index)
+
+    def _title(self) -> str:
+        device = self.values.device
+        return f"{tuple(self.values.shape)} as {self.scheme}, {self.backend} on {device}"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield from self.stats._rows()
+        if self.scales.numel():
+            low, high = (float(end) * self.tensor_scale for end in self.scales.aminmax())
+            yield (
+                "scales",
+                f"{self.scales.numel():,}, "
+                + (f"from {low:.4g} to {high:.4g}" if low < high else f"{low:.6g}"),
+            )
+
+
+def _narrow_float64(x: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    narrow = x.float()
+    if x.numel() and not torch.finfo().tiny < max(map(abs, narrow.aminmax())) < arithmetic.INF:
+        amax = float(max(map(abs, x.nan_to_num(0.0, 0.0, 0.0).aminmax())))
+        if amax > arithmetic.FLOAT32_MAX or 0 < amax < 2.0**-149:
+            raise ValueError(
+                f"x has an amax of {amax:.3g}, outside float32, in which scaling is done. Rescale it."
+            )
+    if scheme.scale == 1 and scheme.rounding != "stochastic":
+        # A plain cast must round once: step off the ties that narrowing made.
+        once, twice = (kernels.cast(y, scheme.grid).float() for y in (x, narrow))
+        narrow = narrow.where((once == twice) | once.isnan(), narrow.nextafter(once))
+    return narrow
+
+
+def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
+    x = require_float_tensor(x)
+    if x.requires_grad:
+        x = x.detach()
+    if x.dtype == torch.float64:
+        x = _narrow_float64(x, scheme)
+    elif x.dtype == torch.bfloat16 and scheme.block is not None:
+        # Transformer Engine's block scaling caps a scale at the largest value of the input's dtype.
+        rule = kernels.ScaleRule(rule.kind, rule.factor, BF16.max)
+    if scheme.hadamard:
+        x = cast(rotate(x, scheme.rotates_columns), BF16)
+    seed = resolve_seed(scheme.rounding, seed)
+    values, elements, scales, totals = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed)
+    return Quantized(scheme, x, values, scales, seed, rule, elements, totals)
+
+
+def quantize(x: torch.Tensor, scheme: SchemeLike, seed: int | None = None) -> Quantized:
+    """x scaled, rounded and scaled back, with statistics from the same pass.
+
+    `scheme` is a `Scheme`, a preset (fp8, fp8_rowwise, fp8_block, mxfp8, mxfp4, nvfp4), or a format for a
+    plain cast. Every step is one float32 operation, in Transformer Engine's order; float64 input is rounded
+    to float32 first. A NaN stays NaN, is counted, and takes no part in any amax. The result is detached.
+
+    >>> q = quantize(torch.tensor([[1.0, 2.6, 896.0]]), "fp8")
+    >>> q.scales.tolist(), q.elements.tolist(), q.values.tolist()
+    ([[2.0]], [[0.5, 1.25, 448.0]], [[1.0, 2.5, 896.0]])
+    """
+    scheme = get_scheme(scheme)
+    return quantize_by_rule(x, scheme, scheme.rule, seed)

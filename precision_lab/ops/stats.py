@@ -1,0 +1,87 @@
+"""What a quantisation did to a tensor, in numbers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..kernels import Totals
+from .display import Displayed, percent
+
+
+def norm(x: torch.Tensor, order: float = 2) -> float:
+    return float(torch.linalg.vector_norm(x, order, dtype=torch.float64)) if x.numel() else 0.0
+
+
+def relative(error_norm: float, exact_norm: float) -> float:
+    """error / exact, where no error is 0 and a result that is not finite is infinitely wrong."""
+    if error_norm == 0:
+        return 0.0
+    return error_norm / exact_norm if exact_norm and math.isfinite(error_norm) else math.inf
+
+
+def decibels(rel_error: float) -> float:
+    return -20 * math.log10(rel_error) if rel_error else math.inf
+
+
+@dataclass(repr=False)
+class QuantizeStats(Displayed):
+    """Fractions are of all elements. Errors cover the finite inputs; the others are `nonfinite_count`."""
+
+    count: int
+    nonfinite_count: int  # NaN and infinite inputs
+    amax: float  # skips NaN, keeps infinity
+    clipped_fraction: float  # scaled beyond the largest value, and held there
+    flushed_fraction: float  # not zero, and became zero
+    subnormal_fraction: float  # stored below the smallest normal value, with fewer bits
+    overflow_fraction: float  # finite, and became infinite or NaN
+    rel_error: float  # ‖got − exact‖ / ‖exact‖
+    clipped_error: float  # this and the next two split rel_error; their squares add up to its square
+    flushed_error: float
+    rounded_error: float
+    bias: float  # mean of got − exact
+
+    @classmethod
+    def from_totals(cls, totals: Totals, count: int) -> "QuantizeStats":
+        whole, size = math.sqrt(totals.input_squares), count or 1
+        clipped = math.inf if totals.overflowed else relative(math.sqrt(totals.clipped_squares), whole)
+        flushed = relative(math.sqrt(totals.flushed_squares), whole)
+        rounded = relative(math.sqrt(totals.rounded_squares), whole)
+        return cls(
+            count,
+            int(totals.nonfinite),
+            totals.amax,
+            totals.clipped / size,
+            totals.flushed / size,
+            totals.subnormal / size,
+            totals.overflowed / size,
+            math.hypot(clipped, flushed, rounded),
+            clipped,
+            flushed,
+            rounded,
+            math.nan if totals.overflowed else totals.errors / (count - totals.nonfinite or 1),
+        )
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.rel_error)
+
+    def _title(self) -> str:
+        return f"Statistics of {self.count:,} values"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield "relative error", f"{percent(self.rel_error)} (SQNR {self.sqnr_db:.1f} dB)"
+        yield "clipped", f"{percent(self.clipped_fraction)} of values, error {percent(self.clipped_error)}"
+        yield "flushed", f"{percent(self.flushed_fraction)} of values, error {percent(self.flushed_error)}"
+        yield "rounded", f"the rest, error {percent(self.rounded_error)}"
+        yield "subnormal", f"{percent(self.subnormal_fraction)} of values"
+        yield "amax", f"{self.amax:.6g}"
+        yield "bias", f"{self.bias:.3g}"
+        if self.overflow_fraction:
+            yield "overflowed", f"{percent(self.overflow_fraction)} of values became infinite or NaN"
+        if self.nonfinite_count:
+            yield (
+                "not finite",
+                f"{self.nonfinite_count:,} inputs are NaN or infinite, and left out of the errors",
+            )

@@ -1,0 +1,45 @@
+"""Tensors to explore with no download."""
+
+from importlib.resources import files
+
+import numpy as np
+import torch
+
+from .errors import require_choice
+
+DISTRIBUTIONS = (
+    "normal",
+    "heavy_tailed",
+    "outlier_channels",
+    "log_uniform",
+    "tiny_gradients",
+    "uniform_positive",
+)
+
+
+def llm() -> dict[str, torch.Tensor]:
+    """Activations, a weight and gradients from layer 11 of SmolLM2-135M-Instruct, in bfloat16.
+
+    The model is by Hugging Face, under Apache 2.0. Activations are tokens × channels, and
+    `mlp_activation @ mlp_weight.T` is the layer's down projection.
+    """
+    with (files(__package__) / "data" / "smollm2.npz").open("rb") as file, np.load(file) as arrays:
+        return {name: torch.from_numpy(bits).view(torch.bfloat16) for name, bits in arrays.items()}
+
+
+def synthetic(distribution: str, shape: tuple[int, ...] = (1024, 1024), seed: int = 0) -> torch.Tensor:
+    """A float32 tensor drawn from one of `DISTRIBUTIONS`."""
+    require_choice("distribution", distribution, DISTRIBUTIONS)
+    draw = np.random.default_rng(seed)
+    x = draw.standard_normal(shape, np.float32)
+    if distribution == "heavy_tailed":
+        x = draw.standard_t(3, shape).astype(np.float32)
+    elif distribution == "outlier_channels":
+        x[..., 37::251] *= 300
+    elif distribution == "log_uniform":
+        x = np.sign(x) * np.exp2(draw.uniform(-20, 12, shape)).astype(np.float32)
+    elif distribution == "tiny_gradients":
+        x *= 1e-7
+    elif distribution == "uniform_positive":
+        x = draw.random(shape, np.float32)
+    return torch.from_numpy(x)

@@ -1,0 +1,134 @@
+"""The torch backend: on a GPU if there is one, and always on a stand-in that enforces CUDA's rules."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import precision_lab as lab
+from precision_lab import backends
+from precision_lab.backends import torch_cuda
+from precision_lab.ops import fp32
+
+aten, FLAGS = torch.ops.aten, torch.backends.cuda.matmul
+
+
+def read_flags():
+    names = "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"
+    return {name: getattr(FLAGS, name) for name in (*names, "allow_fp16_accumulation", "fp32_precision")}
+
+
+class StandIn(TorchDispatchMode):
+    """Records each matrix kernel with the flags it saw, and supplies the two that the CPU lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.capability = [], (9, 0)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket in (aten.mm, aten.bmm, aten._scaled_mm):
+            self.calls.append((op, args[0].dtype, read_flags()))
+        if op in (aten.mm.dtype, aten.bmm.dtype):
+            assert args[0].dtype == args[1].dtype and args[2] == torch.float32
+            return args[0].float() @ args[1].float()
+        if op == aten._scaled_mm.default:
+            a, b = args[:2]
+            assert a.is_contiguous() and b.T.is_contiguous() and b.shape[0] % 16 == b.shape[1] % 16 == 0
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    mode = StandIn()
+    monkeypatch.setattr(torch_cuda, "on_cuda", lambda x: True)
+    monkeypatch.setattr(backends, "on_cuda", lambda x: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: mode.capability)
+    monkeypatch.setitem(fp32.FLAG_OWNERS, "cpu", FLAGS)
+    with mode:
+        yield mode
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.mark.parametrize(
+    "inputs", ["fp32", "tf32", "bf16", "fp16", "e4m3", "fp8", "fp8_rowwise", ("e5m2", "fp8_rowwise")]
+)
+@pytest.mark.parametrize(
+    "shapes", [((33, 70), (70, 21)), ((2, 5, 32), (32, 16)), ((2, 1, 5, 40), (3, 40, 9)), ((40,), (40,))]
+)
+@pytest.mark.parametrize(("out", "with_c"), [("fp32", False), ("bf16", False), ("fp16", True)])
+def test_real_kernels_agree_with_the_emulation(inputs, shapes, out, with_c, place):
+    a, b = (torch.randn(shape, device=place) for shape in shapes)
+    c, flags = torch.ones((), device=place) if with_c else None, read_flags()
+    real = lab.gemm(a, b, c, inputs, out=out)
+    if "compute capability" in real.kernel:
+        pytest.skip(real.kernel)
+    emulated = lab.gemm(a, b, c, inputs, out="fp32", backend="emulated")
+    assert real.backend == "torch" and real.values.shape == emulated.values.shape
+    # FP8 tensor cores keep 13 bits of a sum of magnitudes.
+    eps = max(lab.get_format(out).eps, 2.0**-11 if "scaled" in real.kernel else 2.0**-19)
+    assert ((real.values - emulated.values).abs() <= eps * (a.abs() @ b.abs() + 1)).all()
+    assert real.stats.input_error == emulated.stats.input_error
+    if real.values.numel() > 1:  # a single sum may happen to be on the grid
+        assert (real.stats.output_error > 0) == (out != "fp32")
+    assert read_flags() == flags
+
+
+@pytest.mark.parametrize(
+    ("settings", "op", "flags"),
+    [
+        ({"inputs": "bf16"}, aten.mm.dtype, {"allow_bf16_reduced_precision_reduction": False}),
+        (
+            {"inputs": "bf16", "out": "bf16"},
+            aten.mm.default,
+            {"allow_bf16_reduced_precision_reduction": False},
+        ),
+        ({"inputs": "fp16", "accumulate": "fp16"}, aten.mm.default, {"allow_fp16_accumulation": True}),
+        ({"inputs": "tf32"}, aten.mm.default, {"fp32_precision": "tf32"}),
+        ({"inputs": "fp8"}, aten._scaled_mm.default, {}),
+    ],
+)
+def test_one_kernel_runs_under_the_right_flags(settings, op, flags, stand_in):
+    before = read_flags()
+    lab.gemm(torch.randn(16, 16), torch.randn(16, 16), backend="torch", **settings)
+    [(seen_op, _, seen_flags)] = stand_in.calls
+    assert seen_op == op and flags.items() <= seen_flags.items()
+    assert read_flags() == before
+
+
+def test_flags_are_restored_after_an_error():
+    before = read_flags()
+    with pytest.raises(KeyError), fp32.matmul_flags(torch.device("cuda"), allow_fp16_accumulation=True):
+        raise KeyError
+    assert read_flags() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "capability", "reason"),
+    [
+        ({"inputs": "fp8"}, (8, 0), "compute capability 8.9, not 8.0"),
+        ({"inputs": "bf16"}, (7, 0), "compute capability 8.0"),
+        ({"inputs": "e5m2"}, (9, 0), "E5M2 × E5M2"),
+        ({"inputs": "mxfp8"}, (9, 0), "per tensor or per row"),
+        ({"inputs": "nvfp4"}, (9, 0), "no kernel for nvfp4"),
+        ({"accumulate": "bf16"}, (9, 0), "only narrow accumulator"),
+    ],
+)
+def test_auto_says_why_it_emulates_and_a_name_never_falls_back(settings, capability, reason, stand_in):
+    stand_in.capability, x = capability, torch.randn(16, 16)
+    g = lab.gemm(x, x, **settings)
+    assert g.backend == "emulated" and reason in g.kernel
+    with pytest.raises(lab.Unsupported, match=reason):
+        lab.gemm(x, x, backend="torch", **settings)
+
+
+def test_statistics_refuse_operands_changed_since(stand_in):
+    x = torch.randn(16, 16)
+    g = lab.gemm(x, x, backend="torch")
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        _ = g.stats

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from precision_lab import kernels
+
+REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def missing(reason):
+    """Skips on a user's machine, and fails in CI, which must have everything."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    def load(name):
+        if not (REFERENCE / name).exists():
+            missing(f"the reference vectors {name} are not in ../shared/reference")
+        return np.load(REFERENCE / name)
+
+    return load
+
+
+@pytest.fixture(params=["numba", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Runs a test on each driver. "triton" sends CPU tensors through Triton's interpreter."""
+    if request.param == "triton":
+        if HAS_GPU:
+            pytest.skip("the Triton kernels run on the GPU instead")
+        pytest.importorskip("triton")
+        monkeypatch.setattr(kernels, "_driver", lambda x, job="": kernels._load("gpu" + job))
+    with np.errstate(all="ignore"):  # the interpreter computes in NumPy
+        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

@@ -43,3 +43,18 @@ def synthetic(distribution: str, shape: tuple[int, ...] = (1024, 1024), seed: in
     elif distribution == "uniform_positive":
         x = draw.random(shape, np.float32)
     return torch.from_numpy(x)
+
+
+def model_inputs(tokens: int = 8192) -> dict[str, object]:
+    """Keyword arguments like those of a multimodal transformer, with RoPE's ingredients at this length."""
+    positions = torch.arange(tokens, dtype=torch.float32)
+    inv_freq = 10000 ** -torch.arange(0, 1, 1 / 64)
+    angles = positions[-256:, None] * inv_freq
+    return {
+        "hidden_states": synthetic("normal", (256, 576)),
+        "pixel_values": synthetic("uniform_positive", (3, 64, 64)),
+        "rope": {"cos": angles.cos(), "sin": angles.sin(), "inv_freq": inv_freq, "positions": positions},
+        "timesteps": torch.tensor([937.0, 999.0]),
+        "image_grid": torch.tensor([[1, 257, 1001]]),
+        "attention_mask": torch.ones(256, dtype=torch.bool),
+    }

@@ -22,11 +22,16 @@ Path = tuple[str, ...]
 class Leaf(NamedTuple):
     path: str
     shape: tuple[int, ...]
+    device: torch.device
     before: torch.dtype
     after: torch.dtype
     action: str  # "cast", "kept", "unchanged" or "not a float"
     rel_error: float = 0.0  # over its finite values; infinite if one overflowed
     max_error: float = 0.0  # the largest absolute change
+
+    @property
+    def dtypes(self) -> str:
+        return " → ".join(str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((self.before, self.after)))
 
 
 @dataclasses.dataclass(repr=False, eq=False)
@@ -53,11 +58,8 @@ class CastInputs(Displayed):
     def _rows(self) -> Iterator[tuple[str, ...]]:
         yield "path", "shape", "dtype", "action", "relative error", "largest error"
         for leaf in self.leaves:
-            dtypes = " → ".join(
-                str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((leaf.before, leaf.after))
-            )
             loss = (percent(leaf.rel_error), f"{leaf.max_error:.3g}") if leaf.action == "cast" else ("", "")
-            yield leaf.path, str(leaf.shape), dtypes, leaf.action, *loss
+            yield leaf.path, str(leaf.shape), leaf.dtypes, leaf.action, *loss
 
 
 def _map_tensors(node: Any, visit: Callable[[torch.Tensor, Path], torch.Tensor], path: Path = ()) -> Any:
@@ -129,7 +131,7 @@ def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str 
     def visit(x: torch.Tensor, path: Path) -> torch.Tensor:
         matching = [pattern for pattern in patterns if _matches(pattern, path)]
         used.update(matching)
-        leaf = Leaf(".".join(path), tuple(x.shape), x.dtype, x.dtype, "unchanged")
+        leaf = Leaf(".".join(path), tuple(x.shape), x.device, x.dtype, x.dtype, "unchanged")
         if not x.is_floating_point():
             leaf = leaf._replace(action="not a float")
         elif matching:

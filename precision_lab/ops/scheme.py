@@ -166,3 +166,9 @@ def get_scheme(scheme: SchemeLike) -> Scheme:
 def scheme_name(scheme: Scheme) -> str | None:
     """The shortest name that `get_scheme` knows this scheme by."""
     return next((name for name, known in _BY_NAME.items() if known == scheme), None)
+
+
+def scheme_code(scheme: Scheme) -> str:
+    """Python source that gives this scheme to a `precision_lab` call."""
+    name = scheme_name(scheme)
+    return repr(name) if name else f"lab.{scheme!r}".replace("(Format(", "(lab.Format(")

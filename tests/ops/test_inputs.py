@@ -38,7 +38,7 @@ def test_every_float_is_cast_as_fsdp_does(call):
     assert kwargs["images"][0].grid is call[1]["images"][0].grid and kwargs["mask"] is call[1]["mask"]
     assert call[1]["images"][0].pixels.dtype == torch.float32
     change = args[0].double() - call[0][0]
-    assert leaves[0][:5] == ("0.0", (3,), torch.float32, torch.bfloat16, "cast")
+    assert leaves[0][:6] == ("0.0", (3,), torch.device("cpu"), torch.float32, torch.bfloat16, "cast")
     assert (leaves[0].rel_error, leaves[0].max_error) == pytest.approx(
         (float(change.norm() / call[0][0].norm()), float(change.abs().max()))
     )

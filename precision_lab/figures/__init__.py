@@ -1,0 +1,39 @@
+"""Data in, plotly figure out. The explorer draws the same panels."""
+
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from ..ops.inputs import CastInputs
+from ..ops.quantize import Quantized
+from . import delayed, gemm, inputs, tensor
+from .style import alone
+
+
+def magnitudes(q: Quantized) -> Figure:
+    """The scaled magnitudes against the format's range, with the flushed and clipped zones marked."""
+    return Figure(alone(tensor.magnitudes_panel(q)))
+
+
+def block_map(q: Quantized, show: str = "error") -> Figure:
+    """A map of the tensor's "error", "scale", "flushed" share or "magnitude"."""
+    return Figure(alone(tensor.map_panel(q, show, {})))
+
+
+def compare_schemes(table: pd.DataFrame) -> Figure:
+    """Draws `studies.compare_schemes`."""
+    return Figure(alone(tensor.schemes_panel(table), left=0.07))
+
+
+def error_against_k(table: pd.DataFrame) -> Figure:
+    """Draws `studies.error_against_k`."""
+    return Figure(alone(gemm.stages_panel(table), 420))
+
+
+def delayed_scaling(table: pd.DataFrame) -> Figure:
+    """Draws `studies.delayed_scaling`."""
+    return Figure(delayed.steps(table))
+
+
+def cast_inputs(result: CastInputs) -> Figure:
+    """Draws the result of `cast_inputs`, leaf by leaf."""
+    return Figure(inputs.leaves(result))

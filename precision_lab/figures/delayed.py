@@ -1,0 +1,42 @@
+"""Panels about delayed scaling over steps."""
+
+import pandas as pd
+
+from .style import CLIPPED, FLUSHED, ROUNDED, SCALE, TEXT, Panel, Spec, axis_title, compose, finite, log2, log2_axis
+
+
+def _line(values: pd.Series, name: str, color: str, logarithmic: bool, dash: str = "solid", marker: str = "") -> Spec:
+    return {
+        "type": "scatter",
+        "mode": "lines+markers" if marker else "lines",
+        "name": name,
+        "x": values.index.tolist(),
+        "y": log2(values) if logarithmic else finite(values),
+        "customdata": [format(value, ".5g" if logarithmic else ".2%") for value in values],
+        "line": {"color": color, "dash": dash, "shape": "linear" if marker else "hvh"},
+        "marker": {"size": 5, "symbol": marker or "circle"},
+        "hovertemplate": f"{name}: %{{customdata}} at step %{{x}}<extra></extra>",
+    }
+
+
+def steps(table: pd.DataFrame) -> Spec:
+    events = table.event[table.event != ""]
+    lines = [{"type": "line", "x0": x, "x1": x, "line": {"color": TEXT, "dash": "dot", "width": 1}} for x in events.index]
+    labels = [{"text": name, "x": x, "yanchor": "bottom"} for x, name in events.items()]
+    x = {"range": [-1, table.index.max() + 1], "matches": "x3", "showticklabels": False}
+    amax = [_line(table.amax, "amax", TEXT, True, marker="circle"), _line(table.clips_above, "clips above", CLIPPED, True, "dash")]
+    losses = [
+        _line(table.rel_error, "relative error", ROUNDED, False, marker="circle"),
+        _line(table.clipped_fraction, "clipped", CLIPPED, False, marker="triangle-up"),
+        _line(table.flushed_fraction, "flushed", FLUSHED, False, marker="triangle-down"),
+    ]
+    scale = [_line(table.encode_scale, "encode scale", SCALE, True)]
+    last_x = {"range": x["range"], **axis_title("step")}
+    return compose(
+        [
+            (Panel("amax and the limit", amax, x, log2_axis([*table.amax, *table.clips_above]), lines, labels), (0, 1), (0.68, 1)),
+            (Panel("Encode scale", scale, x, log2_axis(table.encode_scale), lines), (0, 1), (0.41, 0.6)),
+            (Panel("What is lost", losses, last_x, {"range": [-0.05, 1.05], "tickformat": ".0%"}, lines), (0, 1), (0, 0.33)),
+        ],
+        height=500,
+    )

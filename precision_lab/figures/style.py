@@ -1,0 +1,103 @@
+"""Colours, axes and the assembly of panels into a figure.
+
+Panels are plain dicts, because validating a plotly figure takes longer than the ops it shows.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Spec = dict[str, Any]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Each colour has one meaning.
+CLIPPED, FLUSHED, ROUNDED, SUBNORMAL = "#D55E00", "#CC79A7", "#2A85C2", "#8CCBF0"
+INPUT, ACCUMULATION, OUTPUT, SCALE = ROUNDED, "#E69F00", "#009E73", "#009E73"
+TEXT, GRID, CLEAR = "#7F7F7F", "rgba(127,127,127,0.2)", "rgba(0,0,0,0)"  # these read on white and on black
+
+_SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+class Panel(NamedTuple):
+    title: str
+    traces: list[Spec]
+    x: Spec
+    y: Spec
+    shapes: Sequence[Spec] = ()  # in the x axis's units, from the panel's bottom to its top
+    labels: Sequence[Spec] = ()  # likewise
+
+
+def plain_text(text: str) -> str:
+    """A user's text, which plotly must read neither as markup nor as a formula."""
+    return escape(text, quote=False).replace("$", "&#36;")
+
+
+def finite(values: Iterable[float]) -> list[float | None]:
+    """Numbers for JSON, with gaps where they are not finite."""
+    return [value if math.isfinite(value) else None for value in map(float, values)]
+
+
+def power_of_two(exponent: int) -> str:
+    return "1" if exponent == 0 else "2" + str(exponent).translate(_SUPERSCRIPT)
+
+
+def log2_ticks(low: float, high: float, count: int = 8) -> Spec:
+    """Ticks for an axis that holds log2 of its values."""
+    step = 2 ** math.ceil(math.log2(max((high - low) / count, 1)))
+    ticks = list(range(math.ceil(low / step) * step, math.floor(high) + 1, step))
+    return {"tickvals": ticks, "ticktext": list(map(power_of_two, ticks))}
+
+
+def log2_axis(values: Any) -> Spec:
+    """An axis for log2 of these values, with room around them."""
+    logs = [log for log in log2(values) if log is not None] or [0.0]
+    low, high = math.floor(min(logs)) - 1, math.ceil(max(logs)) + 1
+    return {"range": [low, high], **log2_ticks(low, high, 4)}
+
+
+def log2(values: Any) -> list[float | None]:
+    with np.errstate(all="ignore"):
+        return finite(np.log2(np.asarray(values, float)))
+
+
+def compose(panels: Sequence[tuple[Panel, tuple[float, float], tuple[float, float]]], height: int) -> Spec:
+    """One figure from panels, each with its span across and its span up, from 0 to 1."""
+    layout: Spec = {
+        "template": "none",
+        "height": height,
+        "margin": {"l": 60, "r": 20, "t": 30, "b": 45},
+        "paper_bgcolor": CLEAR,
+        "plot_bgcolor": CLEAR,
+        "font": {"color": TEXT, "size": 13, "family": "system-ui, sans-serif"},
+        "legend": {"orientation": "h", "x": 0.5, "xanchor": "center", "y": 0, "yanchor": "bottom", "yref": "container"},
+        "modebar": {"bgcolor": CLEAR, "color": TEXT, "activecolor": ROUNDED, "orientation": "v"},
+        "barmode": "stack",
+        "shapes": [],
+        "annotations": [],
+    }
+    data = []
+    for number, (panel, across, up) in enumerate(panels):
+        suffix = str(number + 1) if number else ""
+        x, y = f"x{suffix}", f"y{suffix}"
+        axis = {"gridcolor": GRID, "zeroline": False}
+        layout[f"xaxis{suffix}"] = {**axis, "domain": across, "anchor": y, **panel.x}
+        layout[f"yaxis{suffix}"] = {**axis, "domain": up, "anchor": x, **panel.y}
+        data += [{**trace, "xaxis": x, "yaxis": y} for trace in panel.traces]
+        place = {"xref": x, "yref": f"{y} domain"}
+        layout["shapes"] += [{**place, "y0": 0, "y1": 1, "layer": "below", **shape} for shape in panel.shapes]
+        title = {"text": f"<b>{panel.title}</b>", "xref": f"{x} domain", "x": 0, "xanchor": "left", "yanchor": "bottom"}
+        for label in title, *panel.labels:
+            layout["annotations"].append({**place, "y": 1, "yanchor": "top", "showarrow": False, **label})
+    if any(trace.get("showlegend", True) for trace in data):
+        layout["margin"]["b"] = 80
+    return {"data": data, "layout": layout}
+
+
+def alone(panel: Panel, height: int = 360, left: float = 0.0) -> Spec:
+    return compose([(panel, (left, 1), (0, 1))], height)
+
+
+def axis_title(text: str) -> Spec:
+    return {"title": {"text": text, "standoff": 8, "font": {"size": 12}}}

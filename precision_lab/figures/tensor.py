@@ -1,0 +1,191 @@
+"""Panels about one quantised tensor."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from .. import studies
+from ..ops.display import percent
+from ..ops.quantize import Quantized
+from .style import (
+    CLIPPED,
+    FLUSHED,
+    ROUNDED,
+    SUBNORMAL,
+    TEXT,
+    Panel,
+    Spec,
+    axis_title,
+    compose,
+    finite,
+    log2_ticks,
+    plain_text,
+)
+
+MAP_TITLES = {
+    "error": "Relative error",
+    "scale": "Block scales",
+    "flushed": "Share flushed to zero",
+    "magnitude": "Largest magnitude",
+}
+_CAUSES = {"rounded": (ROUNDED, ""), "flushed": (FLUSHED, "."), "clipped": (CLIPPED, "/")}
+
+
+def magnitudes_panel(q: Quantized) -> Panel:
+    format, counts, width = q.scheme.format, studies.magnitude_histogram(q), 1 / studies.BINS_PER_OCTAVE
+    bottom, normal, top = map(math.log2, (format.min_subnormal / 2, format.min_normal, format.max))
+    if top - bottom < 64 or counts.empty:  # the axis depends on the format alone, so it stays put
+        margin = max(5, (top - bottom) / 3)
+        low, high = bottom - margin, top + margin
+    else:
+        low, high = max(counts.index.min(), -160) - 8, counts.index.max() + 8
+    # What lies off the axis is piled up at its ends.
+    ends = top + np.ceil((low - top) / width + 1) * width, top + np.floor((high - top) / width) * width
+    counts = counts.groupby(np.clip(counts.index, *ends)).sum()
+    tops = counts.index.to_numpy()
+    zones = np.searchsorted([bottom, normal, top], tops - width / 2)
+    too_large = "clipped" if q.scheme.saturate else "overflows"
+    spans = [
+        f"{'0' if t == ends[0] else f'{2 ** (t - width):.3g}'} to {'∞' if t == ends[1] else f'{2**t:.3g}'}" for t in tops
+    ]
+    bars = {
+        "type": "bar",
+        "x": finite(tops - width / 2),
+        "y": counts.tolist(),
+        "width": width,
+        "marker": {"color": np.array([FLUSHED, SUBNORMAL, ROUNDED, CLIPPED])[zones].tolist(), "line": {"width": 0}},
+        "customdata": spans,
+        "hovertemplate": "%{y:,} values from %{customdata}<extra></extra>",
+        "showlegend": False,
+    }
+    stats = q.stats
+    shapes, labels = [], []
+    for name, share, color, start, stop in (
+        ("flushed", stats.flushed_fraction, FLUSHED, low, min(bottom, high)),
+        ("subnormal", stats.subnormal_fraction, SUBNORMAL, max(bottom, low), min(normal, high)),
+        (too_large, stats.clipped_fraction + stats.overflow_fraction, CLIPPED, max(top, low), high),
+    ):
+        if start < stop:
+            shapes.append({"type": "rect", "x0": start, "x1": stop, "fillcolor": color, "opacity": 0.16, "line": {"width": 0}})
+            side, x = {"flushed": ("left", start), "subnormal": ("left", start)}.get(name, ("right", stop))
+            labels.append({"text": f"{name}<br>{percent(share)}", "x": x, "xanchor": side, "align": side, "font": {"size": 12}})
+    zeros = stats.count - stats.nonfinite_count - int(counts.sum())
+    hidden = [f"{n:,} {what}" for n, what in ((zeros, "zeros"), (stats.nonfinite_count, "NaN or ∞")) if n]
+    caption = "|value| ÷ scale" + (f" (not drawn: {', '.join(hidden)})" if hidden else "")
+    decades = math.log10(max(stats.count, 10))
+    return Panel(
+        f"Magnitudes against {plain_text(format.name)}'s range",
+        [bars],
+        {"range": [low, high], **log2_ticks(low, high), **axis_title(caption)},
+        {"type": "log", "range": [-0.3, decades * 1.1], "dtick": 1, **axis_title("values")},
+        shapes,
+        labels,
+    )
+
+
+def map_panel(q: Quantized, show: str, colorbar: Spec) -> Panel:
+    cells, (height, width) = studies.block_map(q, show)
+    rows, columns = studies.as_matrix(q.values).shape
+    z, logarithmic = cells.double().numpy(), show in ("scale", "magnitude")
+    known = z[np.isfinite(z)]
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
+    if logarithmic:
+        low, high = math.floor(low), math.floor(high) + 1
+        ticks, value = log2_ticks(low, high, 5), "2^%{z:.2f}"
+    else:
+        low, high = 0, next(limit for limit in (1e-4, 1e-3, 0.01, 0.05, 0.25, 1, high) if high <= limit)
+        ticks, value = {"tickformat": ".2~%"}, "%{z:.3~%}"
+        z = np.minimum(z, high)  # an overflowed cell takes the top colour
+    heatmap = {
+        "type": "heatmap",
+        "z": [finite(row) for row in z.astype(np.float32).astype(float).round(7)],
+        # Edges rather than centres, so that a ragged last cell ends where the tensor does.
+        "x": [*range(0, columns, width), columns],
+        "y": [*range(0, rows, height), rows],
+        "zmin": low,
+        "zmax": high,
+        "colorscale": "Viridis",
+        "colorbar": {"thickness": 10, "outlinewidth": 0, "xpad": 6, "ypad": 0, **ticks, **colorbar},
+        "hovertemplate": f"{value} near row %{{y:.0f}}, column %{{x:.0f}}<extra></extra>",
+        "showlegend": False,
+    }
+    caption = f"column (a cell covers {min(height, rows):,} × {min(width, columns):,} values)"
+    return Panel(
+        MAP_TITLES[show],
+        [heatmap],
+        {"showgrid": False, "range": [0, columns], **axis_title(caption)},
+        {"showgrid": False, "range": [rows, 0], **axis_title("row")},
+    )
+
+
+def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
+    names = [plain_text(name if len(name) < 16 else "custom") for name in table.index]
+    ticks = [f"<b>▸ {name}</b>" if key == chosen else name for key, name in zip(table.index, names, strict=True)]
+    rows, total, typical = list(range(len(table))), table.rel_error.to_numpy(), table.median_row_error.to_numpy()
+    traces: list[Spec] = []
+    for cause, (color, pattern) in _CAUSES.items():
+        error = table[f"{cause}_error"].to_numpy()
+        with np.errstate(invalid="ignore"):
+            length = error * (error / total)  # squares add up, so this is the cause's share of the bar
+        traces.append(
+            {
+                "type": "bar",
+                "orientation": "h",
+                "name": cause,
+                "y": rows,
+                "x": finite(length),
+                "customdata": list(map(percent, error)),
+                "marker": {"color": color, "pattern": {"shape": pattern, "size": 5}},
+                "hovertemplate": f"{cause} values alone: %{{customdata}}<extra></extra>",
+            }
+        )
+    traces.append(
+        {
+            "type": "scatter",
+            "mode": "markers",
+            "name": "error of the median row",
+            "y": rows,
+            "x": finite(typical),
+            "marker": {"symbol": "diamond", "size": 9, "color": "white", "line": {"color": "black", "width": 1}},
+            "hovertemplate": "median row: %{x:.3~%}<extra></extra>",
+        }
+    )
+    reach = np.fmax(*(np.where(np.isfinite(errors), errors, 0) for errors in (total, typical)))
+    notes = [
+        f"   {'overflows' if math.isinf(error) else percent(error)} · {percent(flushed)} flushed · {bits:.3g} bits"
+        for error, flushed, bits in zip(total, table.flushed_fraction, table.bits_per_value, strict=True)
+    ]
+    traces.append(
+        {
+            "type": "scatter",
+            "mode": "text",
+            "y": rows,
+            "x": finite(reach),
+            "text": notes,
+            "textposition": "middle right",
+            "textfont": {"color": TEXT, "size": 12},
+            "hoverinfo": "skip",
+            "showlegend": False,
+        }
+    )
+    return Panel(
+        "Relative error of each recipe, by cause",
+        traces,
+        {"range": [0, 1.55 * float(reach.max(initial=0)) or 1], "tickformat": ".2~%"},
+        {"tickvals": rows, "ticktext": ticks, "range": [len(rows) - 0.4, -0.6], "showgrid": False},
+    )
+
+
+def overview(q: Quantized, table: pd.DataFrame, show: str) -> Spec:
+    """The explorer's tensor view. `table` compares the recipes."""
+    spec = compose(
+        [
+            (magnitudes_panel(q), (0, 0.47), (0.55, 1)),
+            (map_panel(q, show, {"y": 1, "yanchor": "top", "len": 0.45, "x": 1}), (0.56, 1), (0.55, 1)),
+            (schemes_panel(table, str(q.scheme)), (0.07, 1), (0, 0.36)),
+        ],
+        height=520,
+    )
+    spec["layout"]["margin"] |= {"r": 65, "b": 55}
+    return spec

@@ -1,0 +1,167 @@
+"""The numbers behind each figure, as tables and tensors."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+import torch
+from torch.nn.functional import pad
+
+from .backends import gemm
+from .errors import require_choice
+from .ops.delayed import DelayedScaler
+from .ops.quantize import Quantized, quantize
+from .ops.scheme import SCHEMES, SchemeLike, get_scheme
+from .samples import synthetic
+
+BINS_PER_OCTAVE = 2
+MAPS = ("error", "scale", "flushed", "magnitude")
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """x with its leading axes as rows, which is how blocks see it."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1:].numel())
+
+
+def _finite_pair(q: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+    """The input and its error as matrices, with zeros where the input is not finite."""
+    exact, got = as_matrix(q.source).float(), as_matrix(q.values)
+    if q.stats.nonfinite_count:
+        finite = exact.isfinite()
+        exact, got = exact.where(finite, 0), got.where(finite, 0)
+    error = got - exact
+    return exact, error.nan_to_num_(math.inf, math.inf, math.inf) if q.stats.overflow_fraction else error
+
+
+def median_row_error(q: Quantized) -> float:
+    """The relative error of a typical row. One outlier can decide the whole tensor's, but not this."""
+    exact, error = (torch.linalg.vector_norm(x, dim=1, dtype=torch.float64) for x in _finite_pair(q))
+    return float((error / exact).nanmedian())
+
+
+def compare_schemes(x: torch.Tensor, schemes: Iterable[SchemeLike] = tuple(SCHEMES)) -> pd.DataFrame:
+    """One row of statistics for each scheme."""
+    rows = {}
+    for scheme in map(get_scheme, schemes):
+        rows[str(scheme)] = scheme_row(quantize(x, scheme, 0 if scheme.rounding == "stochastic" else None))
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def scheme_row(q: Quantized) -> dict[str, float]:
+    return {**vars(q.stats), "median_row_error": median_row_error(q), "bits_per_value": q.scheme.bits_per_value}
+
+
+def _log2_scales(q: Quantized) -> torch.Tensor:
+    return (q.scales.double() * q.tensor_scale).log2()
+
+
+def magnitude_histogram(q: Quantized) -> pd.Series:
+    """Counts of the finite, non-zero values by magnitude after scaling. The index is log2 of a bin's top.
+
+    One bin ends exactly at the format's largest value.
+    """
+    top, (height, width) = math.log2(q.scheme.format.max), q.block_shape
+    magnitudes = as_matrix(q.source).float().abs().log2_()
+    # A block whose scale is 0 or infinite keeps nothing, so its values belong at the bottom.
+    shifts = _log2_scales(q).nan_to_num(300, 300, 300).float() + top + 2e-5
+    for axis, side in enumerate((height, width)):
+        if shifts.shape[axis] > 1 and side > 1:
+            shifts = shifts.repeat_interleave(side, axis).narrow(axis, 0, magnitudes.shape[axis])
+    reach = 600 * BINS_PER_OCTAVE
+    bins = magnitudes.sub_(shifts).mul_(BINS_PER_OCTAVE).ceil_().add_(reach).nan_to_num_(0, 0, 0)
+    counts = torch.bincount(bins.int().flatten(), minlength=1).cpu().numpy()
+    used = counts[1:].nonzero()[0] + 1
+    return pd.Series(counts[used], index=top + (used - reach) / BINS_PER_OCTAVE, name="count")
+
+
+def _pool(x: torch.Tensor, cell: tuple[int, int], reduce: Any) -> torch.Tensor:
+    for axis, side in enumerate(cell):
+        if short := -x.shape[axis] % side:
+            x = pad(x, (0, short) if axis else (0, 0, 0, short))
+        x = reduce(x.unflatten(axis, (-1, side)), dim=axis + 1)
+    return x
+
+
+def block_map(q: Quantized, show: str = "error", cells: tuple[int, int] = (48, 96)) -> tuple[torch.Tensor, tuple[int, int]]:
+    """At most `cells` numbers that cover the tensor, and the rows and columns that each one covers.
+
+    "error" is a cell's relative error and "flushed" its share of flushed values. "scale" and "magnitude"
+    are log2 of its largest, so no outlier is averaged away.
+    """
+    require_choice("map", show, MAPS)
+    unit = q.block_shape if show == "scale" else (1, 1)
+    rows, columns = (q.scales if show == "scale" else as_matrix(q.values)).shape
+    cell = max(-(-rows // cells[0]), 1), max(-(-columns // cells[1]), 1)
+    if not q.values.numel():
+        return torch.empty(0, 0), cell
+    if show == "scale":
+        pooled = (_pool(q.scales, cell, torch.amax).double() * q.tensor_scale).log2()
+    else:
+        exact, error = _finite_pair(q)
+        if show == "magnitude":
+            pooled = _pool(exact.abs(), cell, torch.amax).log2()
+        elif show == "flushed":
+            flushed = ((error == -exact) & (exact != 0)).float()
+            pooled = _pool(flushed, cell, torch.sum) / _pool(torch.ones_like(flushed), cell, torch.sum)
+        else:
+            pooled = (_pool(error.double().square_(), cell, torch.sum) / _pool(exact.double().square_(), cell, torch.sum)).sqrt()
+    return pooled.cpu(), (cell[0] * unit[0], cell[1] * unit[1])
+
+
+def worst_index(q: Quantized, rows: slice, columns: slice) -> int:
+    """The flat index of the value with the largest error in this part of the matrix."""
+    exact, got = (as_matrix(x)[rows, columns] for x in (q.source, q.values))
+    row, column = divmod(int((got - exact.float()).abs().argmax()), got.shape[1])
+    return (rows.start + row) * q.values.shape[-1:].numel() + columns.start + column
+
+
+def error_against_k(a: torch.Tensor, b: torch.Tensor, **settings: Any) -> pd.DataFrame:
+    """The error of `gemm(a, b, **settings)` by stage, over the first 16, 32, 64, ... terms and over all."""
+    length, rows = a.shape[-1], {}
+    for k in [*(2**e for e in range(4, (length - 1).bit_length())), length]:
+        product = gemm(a[..., :k], b[..., :k, :] if k < length else b, **settings)
+        rows[k] = {**vars(product.stats), "backend": product.backend, "kernel": product.kernel}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("k")
+
+
+def thin(x: torch.Tensor, size: int) -> torch.Tensor:
+    """x if it is no larger, or else a fixed random sample of its values that includes the largest."""
+    if x.numel() <= size:
+        return x
+    flat = x.detach().flatten()
+    index = torch.randint(len(flat), (size,), generator=torch.Generator().manual_seed(0))
+    index[0] = flat.float().abs().nan_to_num_(0, math.inf).argmax()
+    return flat[index.to(x.device)]
+
+
+def delayed_scaling(
+    x: torch.Tensor,
+    scaler: DelayedScaler,
+    steps: int = 48,
+    spike_at: int | None = None,
+    spike: float = 32.0,
+    load_at: int | None = None,
+    initial_std: float = 0.02,
+    record_amax: bool = True,
+) -> pd.DataFrame:
+    """What the scaler does to x at each step.
+
+    x is multiplied by `spike` for the one step `spike_at`. With `load_at`, earlier steps see a random
+    initialisation instead, and x is copied in half a step before, as when a checkpoint is loaded.
+    """
+    x, rows = x.detach().float(), {}
+    initial = synthetic("normal", tuple(x.shape)).to(x.device) * initial_std if load_at else x
+
+    def run(step: float, event: str, values: torch.Tensor, record: bool = True) -> None:
+        scale = scaler.encode_scale
+        stats = scaler.copy_in(values, record).stats
+        scaler.update()
+        rows[step] = {"event": event, "encode_scale": scale, "clips_above": scaler.format.max / scale, **vars(stats)}
+
+    for step in range(steps):
+        if step == load_at:
+            run(step - 0.5, "load", x, record_amax)
+        values = initial if step < (load_at or 0) else x
+        run(step, *(("spike", values * spike) if step == spike_at else ("", values)))
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("step")

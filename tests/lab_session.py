@@ -1,0 +1,111 @@
+"""A real JupyterLab in headless Chromium, for the browser tests and the repaint benchmark."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+PLOT = ".plab .js-plotly-plot:visible"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@contextmanager
+def jupyter_lab(notebook="explore.ipynb", size=(1366, 1000), **environment):
+    """The page, with a copy of the notebook open and its kernel idle."""
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        shutil.copy(NOTEBOOKS / notebook, folder)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        token = secrets.token_hex()
+        private = {name: f"{folder}/.{name}" for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR")}
+        options = [
+            f"--port={port}",
+            "--LabApp.expose_app_in_browser=True",
+            "--LabApp.news_url=None",
+            "--LabApp.extension_manager=readonly",
+            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        ]
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", *options],
+            cwd=folder,
+            env=os.environ | private | {"JUPYTER_TOKEN": token} | environment,
+            stderr=subprocess.DEVNULL,
+        )
+        try:
+            _wait_for_port(port)
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+            page = browser.new_page(viewport={"width": size[0], "height": size[1]})
+            page.set_default_timeout(90_000)
+            page.goto(f"http://127.0.0.1:{port}/lab/tree/{notebook}?token={token}")
+            page.wait_for_function(
+                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+            )
+            page.add_style_tag(content=".Toastify { display: none }")
+            yield page
+            browser.close()
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _wait_for_port(port):
+    for _ in range(600):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+    raise TimeoutError("JupyterLab did not start")
+
+
+def command(page, name, **arguments):
+    page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+
+def run_first_cell(page):
+    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+    command(page, "notebook:run-cell")
+
+
+def open_tab(page, title):
+    page.locator(".plab .lm-TabBar-tab", has_text=title).click()
+    page.locator(f"{PLOT} .cartesianlayer .trace").first.wait_for(state="attached")
+
+
+def drawn(page):
+    """The traces that plotly.js has drawn in the open tab."""
+    return page.locator(PLOT).evaluate("plot => plot.data.map(({type, name, x, y, z}) => ({type, name, x, y, z}))")
+
+
+def operate(page, control, option=None):
+    """Clicks a control, or picks an option of it, and returns the milliseconds until the next repaint."""
+    return control.evaluate(
+        """(control, [plot, option]) => new Promise((resolve, reject) => {
+            const start = performance.now();
+            setTimeout(() => reject(new Error("the figure was not redrawn")), 60000);
+            plot.once("plotly_afterplot", () => requestAnimationFrame(
+                () => setTimeout(() => resolve(performance.now() - start))));
+            if (option === null) return control.click();
+            control.selectedIndex = [...control.options].findIndex(o => o.dataset.value === encodeURIComponent(option));
+            control.dispatchEvent(new Event("change", {bubbles: true}));
+        })""",
+        [page.locator(PLOT).element_handle(), option],
+    )
+
+
+def click(page, text, nth=0):
+    return operate(page, page.locator(".plab button:visible, .plab .widget-checkbox label:visible").get_by_text(text, exact=True).nth(nth))
+
+
+def choose(page, label, option):
+    return operate(page, page.locator(f".plab .widget-dropdown:visible:has(label:text-is('{label}')) select"), option)

@@ -1,7 +1,7 @@
 """Sets up .venv on first use, then starts JupyterLab or runs the tests.
 
-    python run.py [JupyterLab options]
-    python run.py test [pytest options]
+python run.py [JupyterLab options]
+python run.py test [pytest options]
 """
 
 import hashlib
@@ -24,7 +24,9 @@ def install(target: str) -> None:
     done = record.read_text().splitlines() if record.exists() and PYTHON.exists() else []
     if any(line.startswith(f"{wanted} {target}") for line in done):
         return
-    print("Installing into .venv. This happens once; on Linux, torch for CUDA is a 3 GB download.", flush=True)
+    print(
+        "Installing into .venv. This happens once; on Linux, torch for CUDA is a 3 GB download.", flush=True
+    )
     if not PYTHON.exists() or subprocess.run([PYTHON, "-m", "pip", "-V"], capture_output=True).returncode:
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     if subprocess.run([PYTHON, "-m", "pip", "install", "-e", target], cwd=ROOT).returncode:

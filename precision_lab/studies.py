@@ -49,7 +49,11 @@ def compare_schemes(x: torch.Tensor, schemes: Iterable[SchemeLike] = tuple(SCHEM
 
 
 def scheme_row(q: Quantized) -> dict[str, float]:
-    return {**vars(q.stats), "median_row_error": median_row_error(q), "bits_per_value": q.scheme.bits_per_value}
+    return {
+        **vars(q.stats),
+        "median_row_error": median_row_error(q),
+        "bits_per_value": q.scheme.bits_per_value,
+    }
 
 
 def _log2_scales(q: Quantized) -> torch.Tensor:
@@ -83,7 +87,9 @@ def _pool(x: torch.Tensor, cell: tuple[int, int], reduce: Any) -> torch.Tensor:
     return x
 
 
-def block_map(q: Quantized, show: str = "error", cells: tuple[int, int] = (48, 96)) -> tuple[torch.Tensor, tuple[int, int]]:
+def block_map(
+    q: Quantized, show: str = "error", cells: tuple[int, int] = (32, 96)
+) -> tuple[torch.Tensor, tuple[int, int]]:
     """At most `cells` numbers that cover the tensor, and the rows and columns that each one covers.
 
     "error" is a cell's relative error and "flushed" its share of flushed values. "scale" and "magnitude"
@@ -105,7 +111,10 @@ def block_map(q: Quantized, show: str = "error", cells: tuple[int, int] = (48, 9
             flushed = ((error == -exact) & (exact != 0)).float()
             pooled = _pool(flushed, cell, torch.sum) / _pool(torch.ones_like(flushed), cell, torch.sum)
         else:
-            pooled = (_pool(error.double().square_(), cell, torch.sum) / _pool(exact.double().square_(), cell, torch.sum)).sqrt()
+            pooled = (
+                _pool(error.double().square_(), cell, torch.sum)
+                / _pool(exact.double().square_(), cell, torch.sum)
+            ).sqrt()
     return pooled.cpu(), (cell[0] * unit[0], cell[1] * unit[1])
 
 
@@ -157,7 +166,12 @@ def delayed_scaling(
         scale = scaler.encode_scale
         stats = scaler.copy_in(values, record).stats
         scaler.update()
-        rows[step] = {"event": event, "encode_scale": scale, "clips_above": scaler.format.max / scale, **vars(stats)}
+        rows[step] = {
+            "event": event,
+            "encode_scale": scale,
+            "clips_above": scaler.format.max / scale,
+            **vars(stats),
+        }
 
     for step in range(steps):
         if step == load_at:

@@ -84,7 +84,9 @@ def open_tab(page, title):
 
 def drawn(page):
     """The traces that plotly.js has drawn in the open tab."""
-    return page.locator(PLOT).evaluate("plot => plot.data.map(({type, name, x, y, z}) => ({type, name, x, y, z}))")
+    return page.locator(PLOT).evaluate(
+        "plot => plot.data.map(({type, name, x, y, z}) => ({type, name, x, y, z}))"
+    )
 
 
 def operate(page, control, option=None):
@@ -104,8 +106,15 @@ def operate(page, control, option=None):
 
 
 def click(page, text, nth=0):
-    return operate(page, page.locator(".plab button:visible, .plab .widget-checkbox label:visible").get_by_text(text, exact=True).nth(nth))
+    return operate(
+        page,
+        page.locator(".plab button:visible, .plab .widget-checkbox label:visible")
+        .get_by_text(text, exact=True)
+        .nth(nth),
+    )
 
 
 def choose(page, label, option):
-    return operate(page, page.locator(f".plab .widget-dropdown:visible:has(label:text-is('{label}')) select"), option)
+    return operate(
+        page, page.locator(f".plab .widget-dropdown:visible:has(label:text-is('{label}')) select"), option
+    )

@@ -2,10 +2,25 @@
 
 import pandas as pd
 
-from .style import CLIPPED, FLUSHED, ROUNDED, SCALE, TEXT, Panel, Spec, axis_title, compose, finite, log2, log2_axis
+from .style import (
+    CLIPPED,
+    FLUSHED,
+    ROUNDED,
+    SCALE,
+    TEXT,
+    Panel,
+    Spec,
+    axis_title,
+    compose,
+    finite,
+    log2,
+    log2_axis,
+)
 
 
-def _line(values: pd.Series, name: str, color: str, logarithmic: bool, dash: str = "solid", marker: str = "") -> Spec:
+def _line(
+    values: pd.Series, name: str, color: str, logarithmic: bool, dash: str = "solid", marker: str = ""
+) -> Spec:
     return {
         "type": "scatter",
         "mode": "lines+markers" if marker else "lines",
@@ -21,10 +36,16 @@ def _line(values: pd.Series, name: str, color: str, logarithmic: bool, dash: str
 
 def steps(table: pd.DataFrame) -> Spec:
     events = table.event[table.event != ""]
-    lines = [{"type": "line", "x0": x, "x1": x, "line": {"color": TEXT, "dash": "dot", "width": 1}} for x in events.index]
+    lines = [
+        {"type": "line", "x0": x, "x1": x, "line": {"color": TEXT, "dash": "dot", "width": 1}}
+        for x in events.index
+    ]
     labels = [{"text": name, "x": x, "yanchor": "bottom"} for x, name in events.items()]
-    x = {"range": [-1, table.index.max() + 1], "matches": "x3", "showticklabels": False}
-    amax = [_line(table.amax, "amax", TEXT, True, marker="circle"), _line(table.clips_above, "clips above", CLIPPED, True, "dash")]
+    x = {"range": [-1, float(table.index.max()) + 1], "matches": "x3", "showticklabels": False}
+    amax = [
+        _line(table.amax, "amax", TEXT, True, marker="circle"),
+        _line(table.clips_above, "clips above", CLIPPED, True, "dash"),
+    ]
     losses = [
         _line(table.rel_error, "relative error", ROUNDED, False, marker="circle"),
         _line(table.clipped_fraction, "clipped", CLIPPED, False, marker="triangle-up"),
@@ -34,9 +55,19 @@ def steps(table: pd.DataFrame) -> Spec:
     last_x = {"range": x["range"], **axis_title("step")}
     return compose(
         [
-            (Panel("amax and the limit", amax, x, log2_axis([*table.amax, *table.clips_above]), lines, labels), (0, 1), (0.68, 1)),
+            (
+                Panel(
+                    "amax and the limit", amax, x, log2_axis([*table.amax, *table.clips_above]), lines, labels
+                ),
+                (0, 1),
+                (0.68, 1),
+            ),
             (Panel("Encode scale", scale, x, log2_axis(table.encode_scale), lines), (0, 1), (0.41, 0.6)),
-            (Panel("What is lost", losses, last_x, {"range": [-0.05, 1.05], "tickformat": ".0%"}, lines), (0, 1), (0, 0.33)),
+            (
+                Panel("What is lost", losses, last_x, {"range": [-0.05, 1.05], "tickformat": ".0%"}, lines),
+                (0, 1),
+                (0, 0.33),
+            ),
         ],
         height=500,
     )

@@ -35,7 +35,12 @@ def error_line(errors: pd.Series, name: str, color: str, symbol: str, **line: ob
 
 
 def k_axis(lengths: pd.Index) -> Spec:
-    return {"type": "log", "tickvals": lengths.tolist(), "tickformat": "d", **axis_title("K, the terms in each sum")}
+    return {
+        "type": "log",
+        "tickvals": lengths.tolist(),
+        "tickformat": "d",
+        **axis_title("K, the terms in each sum"),
+    }
 
 
 def stages_panel(table: pd.DataFrame) -> Panel:

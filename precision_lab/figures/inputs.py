@@ -15,7 +15,10 @@ def leaves(result: CastInputs) -> Spec:
     notes = []
     for leaf in result.leaves:
         loss = f"off by up to {leaf.max_error:.3g}, relative error {percent(leaf.rel_error)}"
-        notes.append(f"  {leaf.dtypes}: " + (leaf.action if leaf.action != "cast" else "overflows" if math.isinf(leaf.max_error) else loss))
+        notes.append(
+            f"  {leaf.dtypes}: "
+            + (leaf.action if leaf.action != "cast" else "overflows" if math.isinf(leaf.max_error) else loss)
+        )
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -25,10 +28,27 @@ def leaves(result: CastInputs) -> Spec:
         "hoverinfo": "skip",
         "showlegend": False,
     }
-    text = {"type": "scatter", "mode": "text", "y": rows, "x": ends, "text": notes, "textposition": "middle right"}
+    text = {
+        "type": "scatter",
+        "mode": "text",
+        "y": rows,
+        "x": ends,
+        "text": notes,
+        "textposition": "middle right",
+    }
     text |= {"textfont": {"color": TEXT, "size": 12}, "hoverinfo": "skip", "showlegend": False}
-    x = {"type": "log", "range": [low, high + (high - low) * 0.9], "tickvals": [10.0**e for e in range(low + 1, high + 1)]}
-    y = {"tickvals": rows, "ticktext": [plain_text(leaf.path) for leaf in result.leaves], "automargin": True}
-    x |= {"exponentformat": "power", **axis_title("largest absolute change")}
-    y |= {"range": [len(rows) - 0.4, -0.6], "showgrid": False, "ticksuffix": " "}
-    return alone(Panel("What each input lost", [bars, text], x, y), height=100 + 30 * len(rows))
+    x = {
+        "type": "log",
+        "range": [low, high + (high - low) * 0.9],
+        "tickvals": [10.0**e for e in range(low + 1, high + 1)],
+    }
+    y = {
+        "tickvals": rows,
+        "ticktext": [plain_text(leaf.path) + " " for leaf in result.leaves],
+        "automargin": True,
+    }
+    x |= {"tickformat": "~g", **axis_title("largest absolute change")}
+    y |= {"range": [len(rows) - 0.4, -0.6], "showgrid": False}
+    spec = alone(Panel("What each input lost", [bars, text], x, y), height=100 + 30 * len(rows))
+    spec["layout"]["margin"]["autoexpand"] = True  # paths can be long
+    return spec

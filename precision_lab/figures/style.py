@@ -17,6 +17,8 @@ CLIPPED, FLUSHED, ROUNDED, SUBNORMAL = "#D55E00", "#CC79A7", "#2A85C2", "#8CCBF0
 INPUT, ACCUMULATION, OUTPUT, SCALE = ROUNDED, "#E69F00", "#009E73", "#009E73"
 TEXT, GRID, CLEAR = "#7F7F7F", "rgba(127,127,127,0.2)", "rgba(0,0,0,0)"  # these read on white and on black
 
+UNMEASURED_TICKS = {"ticklabeloverflow": "allow", "tickangle": 0}  # measuring labels is much of a redraw
+
 _SUPERSCRIPT = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -67,13 +69,22 @@ def compose(panels: Sequence[tuple[Panel, tuple[float, float], tuple[float, floa
     layout: Spec = {
         "template": "none",
         "height": height,
-        "margin": {"l": 60, "r": 20, "t": 30, "b": 45},
+        "margin": {"l": 60, "r": 20, "t": 30, "b": 45, "autoexpand": False},
         "paper_bgcolor": CLEAR,
         "plot_bgcolor": CLEAR,
         "font": {"color": TEXT, "size": 13, "family": "system-ui, sans-serif"},
-        "legend": {"orientation": "h", "x": 0.5, "xanchor": "center", "y": 0, "yanchor": "bottom", "yref": "container"},
+        "legend": {
+            "orientation": "h",
+            "x": 0.5,
+            "xanchor": "center",
+            "y": 0,
+            "yanchor": "bottom",
+            "yref": "container",
+            "traceorder": "normal",
+        },
         "modebar": {"bgcolor": CLEAR, "color": TEXT, "activecolor": ROUNDED, "orientation": "v"},
         "barmode": "stack",
+        "uirevision": "keep the zoom",
         "shapes": [],
         "annotations": [],
     }
@@ -81,13 +92,19 @@ def compose(panels: Sequence[tuple[Panel, tuple[float, float], tuple[float, floa
     for number, (panel, across, up) in enumerate(panels):
         suffix = str(number + 1) if number else ""
         x, y = f"x{suffix}", f"y{suffix}"
-        axis = {"gridcolor": GRID, "zeroline": False}
+        axis = {"gridcolor": GRID, "zeroline": False, **UNMEASURED_TICKS}
         layout[f"xaxis{suffix}"] = {**axis, "domain": across, "anchor": y, **panel.x}
         layout[f"yaxis{suffix}"] = {**axis, "domain": up, "anchor": x, **panel.y}
         data += [{**trace, "xaxis": x, "yaxis": y} for trace in panel.traces]
         place = {"xref": x, "yref": f"{y} domain"}
         layout["shapes"] += [{**place, "y0": 0, "y1": 1, "layer": "below", **shape} for shape in panel.shapes]
-        title = {"text": f"<b>{panel.title}</b>", "xref": f"{x} domain", "x": 0, "xanchor": "left", "yanchor": "bottom"}
+        title = {
+            "text": f"<b>{panel.title}</b>",
+            "xref": f"{x} domain",
+            "x": 0,
+            "xanchor": "left",
+            "yanchor": "bottom",
+        }
         for label in title, *panel.labels:
             layout["annotations"].append({**place, "y": 1, "yanchor": "top", "showarrow": False, **label})
     if any(trace.get("showlegend", True) for trace in data):

@@ -14,6 +14,7 @@ from .style import (
     ROUNDED,
     SUBNORMAL,
     TEXT,
+    UNMEASURED_TICKS,
     Panel,
     Spec,
     axis_title,
@@ -47,14 +48,18 @@ def magnitudes_panel(q: Quantized) -> Panel:
     zones = np.searchsorted([bottom, normal, top], tops - width / 2)
     too_large = "clipped" if q.scheme.saturate else "overflows"
     spans = [
-        f"{'0' if t == ends[0] else f'{2 ** (t - width):.3g}'} to {'∞' if t == ends[1] else f'{2**t:.3g}'}" for t in tops
+        f"{'0' if t == ends[0] else f'{2 ** (t - width):.3g}'} to {'∞' if t == ends[1] else f'{2**t:.3g}'}"
+        for t in tops
     ]
     bars = {
         "type": "bar",
         "x": finite(tops - width / 2),
         "y": counts.tolist(),
         "width": width,
-        "marker": {"color": np.array([FLUSHED, SUBNORMAL, ROUNDED, CLIPPED])[zones].tolist(), "line": {"width": 0}},
+        "marker": {
+            "color": np.array([FLUSHED, SUBNORMAL, ROUNDED, CLIPPED])[zones].tolist(),
+            "line": {"width": 0},
+        },
         "customdata": spans,
         "hovertemplate": "%{y:,} values from %{customdata}<extra></extra>",
         "showlegend": False,
@@ -67,9 +72,26 @@ def magnitudes_panel(q: Quantized) -> Panel:
         (too_large, stats.clipped_fraction + stats.overflow_fraction, CLIPPED, max(top, low), high),
     ):
         if start < stop:
-            shapes.append({"type": "rect", "x0": start, "x1": stop, "fillcolor": color, "opacity": 0.16, "line": {"width": 0}})
-            side, x = {"flushed": ("left", start), "subnormal": ("left", start)}.get(name, ("right", stop))
-            labels.append({"text": f"{name}<br>{percent(share)}", "x": x, "xanchor": side, "align": side, "font": {"size": 12}})
+            shapes.append(
+                {
+                    "type": "rect",
+                    "x0": start,
+                    "x1": stop,
+                    "fillcolor": color,
+                    "opacity": 0.16,
+                    "line": {"width": 0},
+                }
+            )
+            side, x = {"flushed": ("right", stop), "subnormal": ("left", start)}.get(name, ("right", stop))
+            labels.append(
+                {
+                    "text": f"{name}<br>{percent(share)}",
+                    "x": x,
+                    "xanchor": side,
+                    "align": side,
+                    "font": {"size": 12},
+                }
+            )
     zeros = stats.count - stats.nonfinite_count - int(counts.sum())
     hidden = [f"{n:,} {what}" for n, what in ((zeros, "zeros"), (stats.nonfinite_count, "NaN or ∞")) if n]
     caption = "|value| ÷ scale" + (f" (not drawn: {', '.join(hidden)})" if hidden else "")
@@ -78,7 +100,7 @@ def magnitudes_panel(q: Quantized) -> Panel:
         f"Magnitudes against {plain_text(format.name)}'s range",
         [bars],
         {"range": [low, high], **log2_ticks(low, high), **axis_title(caption)},
-        {"type": "log", "range": [-0.3, decades * 1.1], "dtick": 1, **axis_title("values")},
+        {"type": "log", "range": [-0.3, decades * 1.1], "dtick": 1 + (decades > 4), **axis_title("values")},
         shapes,
         labels,
     )
@@ -94,19 +116,31 @@ def map_panel(q: Quantized, show: str, colorbar: Spec) -> Panel:
         low, high = math.floor(low), math.floor(high) + 1
         ticks, value = log2_ticks(low, high, 5), "2^%{z:.2f}"
     else:
-        low, high = 0, next(limit for limit in (1e-4, 1e-3, 0.01, 0.05, 0.25, 1, high) if high <= limit)
+        low, high = (
+            0,
+            next(limit for limit in (1e-4, 1e-3, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1, high) if high <= limit),
+        )
         ticks, value = {"tickformat": ".2~%"}, "%{z:.3~%}"
         z = np.minimum(z, high)  # an overflowed cell takes the top colour
     heatmap = {
         "type": "heatmap",
-        "z": [finite(row) for row in z.astype(np.float32).astype(float).round(7)],
-        # Edges rather than centres, so that a ragged last cell ends where the tensor does.
-        "x": [*range(0, columns, width), columns],
-        "y": [*range(0, rows, height), rows],
+        "z": [finite(row) for row in z.round(2 if logarithmic else 4 - math.ceil(math.log10(high)))],
+        "x0": width / 2,
+        "dx": width,
+        "y0": height / 2,
+        "dy": height,
         "zmin": low,
         "zmax": high,
         "colorscale": "Viridis",
-        "colorbar": {"thickness": 10, "outlinewidth": 0, "xpad": 6, "ypad": 0, **ticks, **colorbar},
+        "colorbar": {
+            "thickness": 10,
+            "outlinewidth": 0,
+            "xpad": 6,
+            "ypad": 0,
+            **UNMEASURED_TICKS,
+            **ticks,
+            **colorbar,
+        },
         "hovertemplate": f"{value} near row %{{y:.0f}}, column %{{x:.0f}}<extra></extra>",
         "showlegend": False,
     }
@@ -119,10 +153,23 @@ def map_panel(q: Quantized, show: str, colorbar: Spec) -> Panel:
     )
 
 
+def _ticks(top: float) -> list[float]:
+    """Round numbers from 0 to `top`, leaving the rest of the axis free for text."""
+    decade = 10 ** math.floor(math.log10(top / 5))
+    return np.arange(0, top, next(m * decade for m in (1, 2, 5, 10) if top / (m * decade) < 7)).tolist()
+
+
 def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
     names = [plain_text(name if len(name) < 16 else "custom") for name in table.index]
-    ticks = [f"<b>▸ {name}</b>" if key == chosen else name for key, name in zip(table.index, names, strict=True)]
-    rows, total, typical = list(range(len(table))), table.rel_error.to_numpy(), table.median_row_error.to_numpy()
+    ticks = [
+        f"<b>▸ {name}</b> " if key == chosen else f"{name} "
+        for key, name in zip(table.index, names, strict=True)
+    ]
+    rows, total, typical = (
+        list(range(len(table))),
+        table.rel_error.to_numpy(),
+        table.median_row_error.to_numpy(),
+    )
     traces: list[Spec] = []
     for cause, (color, pattern) in _CAUSES.items():
         error = table[f"{cause}_error"].to_numpy()
@@ -136,7 +183,7 @@ def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
                 "y": rows,
                 "x": finite(length),
                 "customdata": list(map(percent, error)),
-                "marker": {"color": color, "pattern": {"shape": pattern, "size": 5}},
+                "marker": {"color": color, "pattern": {"shape": pattern, "size": 6, "fillmode": "overlay"}},
                 "hovertemplate": f"{cause} values alone: %{{customdata}}<extra></extra>",
             }
         )
@@ -147,13 +194,19 @@ def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
             "name": "error of the median row",
             "y": rows,
             "x": finite(typical),
-            "marker": {"symbol": "diamond", "size": 9, "color": "white", "line": {"color": "black", "width": 1}},
+            "marker": {
+                "symbol": "diamond",
+                "size": 9,
+                "color": "white",
+                "line": {"color": "black", "width": 1},
+            },
             "hovertemplate": "median row: %{x:.3~%}<extra></extra>",
         }
     )
     reach = np.fmax(*(np.where(np.isfinite(errors), errors, 0) for errors in (total, typical)))
+    right = 1.04 * float(reach.max(initial=0)) or 1.0
     notes = [
-        f"   {'overflows' if math.isinf(error) else percent(error)} · {percent(flushed)} flushed · {bits:.3g} bits"
+        f"  {'overflows' if math.isinf(error) else percent(error)} error · {percent(flushed)} flushed · {bits:.3g} bits"
         for error, flushed, bits in zip(total, table.flushed_fraction, table.bits_per_value, strict=True)
     ]
     traces.append(
@@ -161,7 +214,7 @@ def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
             "type": "scatter",
             "mode": "text",
             "y": rows,
-            "x": finite(reach),
+            "x": [right] * len(rows),
             "text": notes,
             "textposition": "middle right",
             "textfont": {"color": TEXT, "size": 12},
@@ -172,7 +225,7 @@ def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
     return Panel(
         "Relative error of each recipe, by cause",
         traces,
-        {"range": [0, 1.55 * float(reach.max(initial=0)) or 1], "tickformat": ".2~%"},
+        {"range": [0, 1.75 * right], "tickvals": _ticks(right), "tickformat": ".3~%"},
         {"tickvals": rows, "ticktext": ticks, "range": [len(rows) - 0.4, -0.6], "showgrid": False},
     )
 
@@ -185,7 +238,7 @@ def overview(q: Quantized, table: pd.DataFrame, show: str) -> Spec:
             (map_panel(q, show, {"y": 1, "yanchor": "top", "len": 0.45, "x": 1}), (0.56, 1), (0.55, 1)),
             (schemes_panel(table, str(q.scheme)), (0.07, 1), (0, 0.36)),
         ],
-        height=520,
+        height=480,
     )
-    spec["layout"]["margin"] |= {"r": 65, "b": 55}
+    spec["layout"]["margin"] |= {"r": 65, "b": 58}
     return spec

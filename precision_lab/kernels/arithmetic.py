@@ -118,7 +118,7 @@ def derive_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid, 
         outer = quotient_scale(like(amax, grid.largest) * e4m3.largest, like(amax, tensor_amax), FLOAT32_MAX)
         decode = round_to_grid(amax * (outer * rule.factor), e4m3, bits(amax), 0, 0)
         encode = minimum(divide(one, decode * divide(one, outer)), FLOAT32_MAX)
-    elif rule.kind == E8M0_UP or rule.kind == E8M0_FLOOR:  # noqa: SIM109 (Triton has no `in`)
+    elif rule.kind == E8M0_UP or rule.kind == E8M0_FLOOR:
         if rule.kind == E8M0_UP:
             needed = amax * rule.factor
             decode = where(binade(needed) < needed, maximum(binade(needed) * 2, FLOAT32_MIN_NORMAL), needed)

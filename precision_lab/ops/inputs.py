@@ -31,7 +31,9 @@ class Leaf(NamedTuple):
 
     @property
     def dtypes(self) -> str:
-        return " → ".join(str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((self.before, self.after)))
+        return " → ".join(
+            str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((self.before, self.after))
+        )
 
 
 @dataclasses.dataclass(repr=False, eq=False)

@@ -1,7 +1,6 @@
 """The explorer: controls wired to ops and figures."""
 
 from collections.abc import Mapping
-from importlib.resources import files
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,6 +11,7 @@ from IPython.display import HTML, display
 from .delayed import DelayedView
 from .gemm import GemmView
 from .inputs import InputsView
+from .plot import assets
 from .sources import sample_sources, synthetic_sources, user_sources
 from .tensor import TensorView
 from .view import View
@@ -36,9 +36,7 @@ class Explorer(widgets.VBox):
             titles=["Tensor", "GEMM", "Delayed scaling", "Input casting"],
         )
         self.tabs.observe(self._open_tab, "selected_index")
-        style = widgets.HTML(f"<style>{(files(__package__) / 'explorer.css').read_text('utf-8')}</style>")
-        style.layout.display = "none"
-        super().__init__([style, self.tabs])
+        super().__init__([assets(), self.tabs])
         for name in "plab", "tex2jax_ignore", "mathjax_ignore":  # "$" in a tensor's name is not a formula
             self.add_class(name)
         self.tensor.start()
@@ -59,7 +57,9 @@ class Explorer(widgets.VBox):
 
 
 def explore(
-    x: torch.Tensor | Mapping[str, Any] | None = None, inputs: Any = None, device: torch.device | str | None = None
+    x: torch.Tensor | Mapping[str, Any] | None = None,
+    inputs: Any = None,
+    device: torch.device | str | None = None,
 ) -> Explorer:
     """A widget that shows what recipes do to a tensor, or to each floating-point tensor of a mapping.
 

@@ -26,7 +26,10 @@ def describe(table: pd.DataFrame, record_amax: bool) -> str:
     if "spike" in events:
         held = int((table.encode_scale.loc[SPIKE_AT + 1 :] < table.encode_scale[SPIKE_AT]).sum())
         parts.append(f"the spike {loss(SPIKE_AT)}, then lowers the scale for {held} of the steps shown")
-    text = "; ".join(parts) or f"step 0 is unscaled and {loss(0)}, then the error settles at {percent(table.rel_error.iloc[-1])}"
+    text = (
+        "; ".join(parts)
+        or f"step 0 is unscaled and {loss(0)}, then the error settles at {percent(table.rel_error.iloc[-1])}"
+    )
     return f"{text[0].upper()}{text[1:]}."
 
 
@@ -37,7 +40,9 @@ class DelayedView(View):
 
     def build(self) -> list[widgets.Widget]:
         c = self.controls = {
-            "tensor": dropdown("Tensor", list(self._sources), "mlp_weight" if "mlp_weight" in self._sources else None),
+            "tensor": dropdown(
+                "Tensor", list(self._sources), "mlp_weight" if "mlp_weight" in self._sources else None
+            ),
             "format": buttons("Format", ["e4m3", "e5m2"], "e4m3"),
             "algo": buttons("amax from", list(ALGORITHMS), "max"),
             "history": dropdown("History", [1, 2, 4, 8, 16, 1024], 8),
@@ -49,7 +54,11 @@ class DelayedView(View):
             "spike_size": slider("Spike size", [(f"× {4**e:,}", 4.0**e) for e in range(1, 9)], 64.0),
         }
         settings = row(c["tensor"], c["format"], c["algo"], c["history"], c["margin"])
-        return [settings, row(c["load"], c["record_amax"], c["initial_std"]), row(c["spike"], c["spike_size"])]
+        return [
+            settings,
+            row(c["load"], c["record_amax"], c["initial_std"]),
+            row(c["spike"], c["spike_size"]),
+        ]
 
     def control_changed(self, name: str) -> None:
         for control, switch in ("record_amax", "load"), ("initial_std", "load"), ("spike_size", "spike"):
@@ -64,7 +73,11 @@ class DelayedView(View):
         scaler = {name: self[name] for name in ("format", "history", "algo", "margin")}
         events = {"spike_at": SPIKE_AT, "spike": self["spike_size"]} if self["spike"] else {}
         if self["load"]:
-            events |= {"load_at": LOAD_AT, "initial_std": self["initial_std"], "record_amax": self["record_amax"]}
+            events |= {
+                "load_at": LOAD_AT,
+                "initial_std": self["initial_std"],
+                "record_amax": self["record_amax"],
+            }
         table = studies.delayed_scaling(x, DelayedScaler(**scaler), **events)
         code = (
             f"x = lab.studies.thin({source.code}, {SAMPLE})\n"

@@ -36,15 +36,23 @@ def describe(table: pd.DataFrame) -> str:
 class GemmView(View):
     def __init__(self, sources: dict[str, Source], device: torch.device) -> None:
         super().__init__()
-        self._left, self._right = (sources | synthetic_sources(device, (ROWS, LONGEST), seed) for seed in (0, 1))
+        self._left, self._right = (
+            sources | synthetic_sources(device, (ROWS, LONGEST), seed) for seed in (0, 1)
+        )
 
     def build(self) -> list[widgets.Widget]:
         c = self.controls = {
             "a": dropdown("A", list(self._left)),
-            "b": dropdown("× transpose of B", list(self._right), "mlp_weight" if "mlp_weight" in self._right else None),
+            "b": dropdown(
+                "× transpose of B", list(self._right), "mlp_weight" if "mlp_weight" in self._right else None
+            ),
             "inputs": buttons("Inputs", ["fp32", "tf32", "bf16", "fp16", *SCHEMES], "bf16"),
             "accumulate": buttons("Accumulate in", ["fp32", "fp16", "bf16"], "fp32"),
-            "out": buttons("Output", [("keep the accumulator", "fp32"), ("round to bf16", "bf16"), ("round to fp16", "fp16")], "bf16"),
+            "out": buttons(
+                "Output",
+                [("keep the accumulator", "fp32"), ("round to bf16", "bf16"), ("round to fp16", "fp16")],
+                "bf16",
+            ),
         }
         gemm(torch.ones(1), torch.ones(1), accumulate="bf16")  # compiles now rather than at a later click
         return [row(c["a"], c["b"]), row(c["inputs"]), row(c["accumulate"], c["out"])]
@@ -57,7 +65,9 @@ class GemmView(View):
         a, b = a[-ROWS:, :k], b[:ROWS, :k].T
         settings = {name: self[name] for name in ("inputs", "accumulate", "out")}
         table = studies.error_against_k(a, b, **settings)
-        self.note(f"The last {len(a)} rows of A against the first {b.shape[1]} of B. Kernel: {table.kernel.iloc[-1]}.")
+        self.note(
+            f"The last {len(a)} rows of A against the first {b.shape[1]} of B. Kernel: {table.kernel.iloc[-1]}."
+        )
         arguments = keywords(settings)
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"
@@ -66,4 +76,6 @@ class GemmView(View):
             f"table = lab.studies.error_against_k(a, b, {arguments})\n"
             "lab.figures.error_against_k(table).show()"
         )
-        return Drawing(alone(stages_panel(table), 420), describe(table), badge(table.backend.iloc[-1], a.device), code)
+        return Drawing(
+            alone(stages_panel(table), 420), describe(table), badge(table.backend.iloc[-1], a.device), code
+        )

@@ -10,7 +10,11 @@ from ..figures.inputs import leaves
 from ..ops.inputs import CastInputs, cast_inputs
 from .view import Drawing, View, badge, buttons, checkbox, row
 
-POLICIES = [("cast nothing", "none"), ("every float, as FSDP does", "all"), ("every float but those kept", "keep")]
+POLICIES = [
+    ("cast nothing", "none"),
+    ("every float, as FSDP does", "all"),
+    ("every float but those kept", "keep"),
+]
 
 
 def describe(result: CastInputs) -> str:
@@ -19,7 +23,11 @@ def describe(result: CastInputs) -> str:
         return "Nothing is cast, so nothing is lost, but a module in another dtype may refuse these inputs."
     worst = max(cast, key=lambda leaf: leaf.max_error)
     count = f"{len(cast)} of {len(result.leaves)} tensors are cast"
-    return f"{count}; {worst.path} moves most, by up to {worst.max_error:.3g}." if worst.max_error else f"{count}, exactly."
+    return (
+        f"{count}; {worst.path} moves most, by up to {worst.max_error:.3g}."
+        if worst.max_error
+        else f"{count}, exactly."
+    )
 
 
 class InputsView(View):
@@ -30,7 +38,9 @@ class InputsView(View):
     def build(self) -> list[widgets.Widget]:
         if self._tree is None:
             self._tree = samples.model_inputs()
-        self._paths = [leaf.path for leaf in cast_inputs(self._tree, None).leaves if leaf.before.is_floating_point]
+        self._paths = [
+            leaf.path for leaf in cast_inputs(self._tree, None).leaves if leaf.before.is_floating_point
+        ]
         if not self._paths:
             raise ValueError("inputs holds no floating-point tensor.")
         keeps = {f"keep {path}": checkbox(path) for path in self._paths if path}

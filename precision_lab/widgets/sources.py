@@ -29,7 +29,9 @@ def _off_cpu(device: torch.device) -> Device:
     return None if device.type == "cpu" else device
 
 
-def synthetic_sources(device: torch.device, shape: tuple[int, int] = (1024, 1024), seed: int = 0) -> dict[str, Source]:
+def synthetic_sources(
+    device: torch.device, shape: tuple[int, int] = (1024, 1024), seed: int = 0
+) -> dict[str, Source]:
     @cache
     def load(name: str) -> torch.Tensor:
         return samples.synthetic(name, shape, seed).to(device)
@@ -43,7 +45,10 @@ def synthetic_sources(device: torch.device, shape: tuple[int, int] = (1024, 1024
 
 
 def sample_sources(device: torch.device) -> dict[str, Source]:
-    return {name: _placed(x, f"lab.samples.llm()[{name!r}]", _off_cpu(device)) for name, x in samples.llm().items()}
+    return {
+        name: _placed(x, f"lab.samples.llm()[{name!r}]", _off_cpu(device))
+        for name, x in samples.llm().items()
+    }
 
 
 def user_sources(x: Any, device: Device) -> dict[str, Source]:

@@ -129,13 +129,12 @@ class TensorView(View):
         sentence = describe(q, table.median_row_error[str(scheme)])
         return Drawing(overview(q, table, self["map"]), sentence, badge(q.backend, x.device), code)
 
-    def figure_created(self) -> None:
-        self.figure.data[1].on_click(lambda _, points, __: points.xs and self.explain_cell(points.ys[0], points.xs[0]))
-
-    def explain_cell(self, row: float, column: float) -> None:
-        """Shows the worst value in the map's cell at this place."""
+    def heatmap_clicked(self, row: float, column: float) -> None:
+        """Explains the worst value in the cell."""
         with self.showing_errors():
-            heatmap = self._spec["data"][1]
-            sides = (edges[1] for edges in (heatmap["y"], heatmap["x"]))
-            spans = (slice(int(at // side) * side, int(at // side + 1) * side) for at, side in zip((row, column), sides, strict=True))
-            self._detail.value = self.quantized.explain(studies.worst_index(self.quantized, *spans))._repr_html_()
+            heatmap = self.spec["data"][1]
+            sides = (row, heatmap["dy"]), (column, heatmap["dx"])
+            spans = (slice(int(at // side) * side, int(at // side + 1) * side) for at, side in sides)
+            self._detail.value = self.quantized.explain(
+                studies.worst_index(self.quantized, *spans)
+            )._repr_html_()

@@ -1,0 +1,65 @@
+"""Times the explorer's start and its repaints in JupyterLab, in headless Chromium."""
+
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from timing import machine, table
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from lab_session import PLOT, choose, click, jupyter_lab, open_tab, run_first_cell
+
+MILLION = [f"synthetic: {name}" for name in ("normal", "heavy_tailed", "outlier_channels")]
+
+
+def first_figure(page) -> float:
+    start = time.perf_counter()
+    run_first_cell(page)
+    page.locator(f"{PLOT} .bars .point").first.wait_for(state="attached")
+    return time.perf_counter() - start
+
+
+def repaints(name, act, options):
+    times = []
+    for option in options * (21 // len(options)):
+        time.sleep(0.3)
+        times.append(act(option))
+    return [name, f"{statistics.median(times):.0f}", f"{max(times):.0f}"]
+
+
+def controls(page):
+    press = partial(click, page)
+    choose(page, "Tensor", MILLION[-1])
+    yield repaints(
+        "Tensor: recipe, 1024²", press, ["mxfp8", "bf16", "nvfp4", "e4m3", "fp8_block", "mxfp4", "fp8"]
+    )
+    yield repaints(
+        "Tensor: map, 1024²",
+        partial(choose, page, "Map"),
+        ["Block scales", "Largest magnitude", "Relative error"],
+    )
+    yield repaints("Tensor: another tensor, 1024²", partial(choose, page, "Tensor"), MILLION)
+    open_tab(page, "GEMM")
+    yield repaints("GEMM: inputs", press, ["fp8", "mxfp8", "nvfp4"])
+    open_tab(page, "Delayed scaling")
+    yield repaints("Delayed scaling: format", press, ["e5m2", "e4m3"])
+    open_tab(page, "Input casting")
+    yield repaints("Input casting: format", press, ["fp16", "bf16"])
+
+
+def main() -> None:
+    print(machine("cpu"))
+    with tempfile.TemporaryDirectory() as cache:
+        for start in "First run, compiling", "Later runs":
+            with jupyter_lab(NUMBA_CACHE_DIR=cache) as page:
+                time.sleep(2)  # JupyterLab is still loading its extensions
+                print(f"{start}: {first_figure(page):.1f} s from running the cell to the figure")
+                if start == "Later runs":
+                    table("Control change to repaint, ms", ["Control", "Median", "Slowest"], controls(page))
+
+
+if __name__ == "__main__":
+    main()

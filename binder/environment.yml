@@ -1,0 +1,14 @@
+name: precision-lab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu
+  - numba
+  - pandas
+  - plotly
+  - anywidget
+  - ipywidgets
+  - jupyterlab
+  - pip

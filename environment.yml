@@ -1,0 +1,17 @@
+# CPU only. For a GPU, use run.py or pip.
+name: precision-lab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu
+  - numba
+  - pandas
+  - plotly
+  - anywidget
+  - ipywidgets
+  - jupyterlab
+  - pip
+  - pip:
+      - -e .

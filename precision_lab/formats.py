@@ -102,7 +102,8 @@ class Format:
         return self.name
 
     def __repr__(self) -> str:
-        return f"Format({self.exponent_bits}, {self.mantissa_bits}, bias={self.bias}, specials={self.specials!r})"
+        widths = f"{self.exponent_bits}, {self.mantissa_bits}"
+        return f"Format({widths}, bias={self.bias}, specials={self.specials!r})"
 
 
 FormatLike = Format | str | torch.dtype

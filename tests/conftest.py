@@ -41,7 +41,7 @@ def device(request, monkeypatch):
         if HAS_GPU:
             pytest.skip("the Triton kernels run on the GPU instead")
         pytest.importorskip("triton")
-        monkeypatch.setattr(kernels, "_driver", lambda x, job="": kernels._load("gpu" + job))
+        monkeypatch.setattr(kernels, "_driver", lambda x, job: kernels._load("gpu." + job))
     with np.errstate(all="ignore"):  # the interpreter computes in NumPy
         yield torch.device("cuda" if request.param == "cuda" else "cpu")
 

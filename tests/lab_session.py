@@ -98,7 +98,8 @@ def operate(page, control, option=None):
             plot.once("plotly_afterplot", () => requestAnimationFrame(
                 () => setTimeout(() => resolve(performance.now() - start))));
             if (option === null) return control.click();
-            control.selectedIndex = [...control.options].findIndex(o => o.dataset.value === encodeURIComponent(option));
+            const values = [...control.options].map(o => decodeURIComponent(o.dataset.value));
+            control.selectedIndex = values.indexOf(option);
             control.dispatchEvent(new Event("change", {bubbles: true}));
         })""",
         [page.locator(PLOT).element_handle(), option],

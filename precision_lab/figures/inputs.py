@@ -28,7 +28,7 @@ def leaves(result: CastInputs) -> Spec:
         "hoverinfo": "skip",
         "showlegend": False,
     }
-    text = {
+    text: Spec = {
         "type": "scatter",
         "mode": "text",
         "y": rows,

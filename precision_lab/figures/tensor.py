@@ -206,7 +206,8 @@ def schemes_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
     reach = np.fmax(*(np.where(np.isfinite(errors), errors, 0) for errors in (total, typical)))
     right = 1.04 * float(reach.max(initial=0)) or 1.0
     notes = [
-        f"  {'overflows' if math.isinf(error) else percent(error)} error · {percent(flushed)} flushed · {bits:.3g} bits"
+        f"  {'overflows' if math.isinf(error) else percent(error) + ' error'}"
+        f" · {percent(flushed)} flushed · {bits:.3g} bits"
         for error, flushed, bits in zip(total, table.flushed_fraction, table.bits_per_value, strict=True)
     ]
     traces.append(

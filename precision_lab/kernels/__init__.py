@@ -5,6 +5,7 @@ import math
 import struct
 from functools import cache, lru_cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,11 +65,15 @@ E4M3_GRID = make_grid(E4M3, "nearest_even", True)
 
 @cache
 def _load(name: str) -> Any:
+    if name.startswith("gpu") and not find_spec("triton"):
+        raise ImportError(
+            "CUDA tensors need Triton, which torch includes only on Linux. Install it, or use x.cpu()."
+        )
     return import_module(f"{__name__}.{name}")
 
 
-def _driver(x: torch.Tensor, job: str = "") -> Any:
-    return _load(("gpu" if x.is_cuda else "cpu") + job)
+def _driver(x: torch.Tensor, job: str) -> Any:
+    return _load(("gpu." if x.is_cuda else "cpu.") + job)
 
 
 def driver_name(device: torch.device) -> str:
@@ -86,7 +91,7 @@ def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
     x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16, torch.float64))
     out = empty_like(x, torch.float64 if x.dtype == torch.float64 else torch.float32)
     if x.numel():
-        _driver(x).cast(
+        _driver(x, "cast").cast(
             x, out, layout if transposed and seed is not None else layout.flat, grid, seed_key(seed)
         )
     return out
@@ -115,7 +120,7 @@ def quantize(
         if down * across == 1 and not (transposed and seed is not None):
             layout = layout.flat
             block = layout[:2]
-        totals = _driver(x).quantize(
+        totals = _driver(x, "quantize").quantize(
             x, values, elements, scales, layout, block, rule, grid, E4M3_GRID, seed_key(seed)
         )
     return values, elements, scales.T if transposed else scales, totals
@@ -124,4 +129,4 @@ def quantize(
 def narrow_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, grid: Grid) -> None:
     """Adds a @ b to `out` one product at a time, rounding to the grid after each. All are float32."""
     if out.numel() and a.shape[-1]:
-        _driver(out, "_matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)
+        _driver(out, "matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)

@@ -176,6 +176,17 @@ def tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, counts: Lanes, sum
     return counts, sums
 
 
+def needs_full_tally(element: Lanes, value: Lanes, grid: Grid) -> Lanes:
+    """False only for a value that was merely rounded."""
+    return (absolute(element) < grid.min_normal) | (absolute(element) == grid.clips_at) | (value == 0)
+
+
+def tally_rounded(x: Lanes, value: Lanes, sums: Lanes) -> Any:
+    """What `tally` comes to, at a third of the cost, where no lane needs it in full."""
+    error = value - x
+    return sums[0] + x * x, sums[1] + error, sums[2], sums[3], sums[4] + error * error
+
+
 def float32_suffices(amax: Lanes, squares: Lanes) -> Lanes:
     """Whether a tile's float32 tally can be trusted, given its amax and the total of its sums of squares.
 

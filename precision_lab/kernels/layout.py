@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+Pair = tuple[int, int]
+
 HUGE_PAGE_BYTES = 1 << 22
 
 

@@ -1,6 +1,6 @@
 """The primitives that the arithmetic is written over, defined in NumPy.
 
-`simd` and `gpu_primitives` give the same names the same meaning on the CPU and the GPU. A plain Python
+`cpu.simd` and `gpu.primitives` give the same names the same meaning on the CPU and the GPU. A plain Python
 number takes the type of the lanes that it meets.
 """
 

@@ -52,7 +52,7 @@ class DelayedScaler(Displayed):
     def copy_in(self, weights: torch.Tensor, record_amax: bool = True) -> Quantized:
         """What an FP8 parameter holds after `copy_(weights)`: the new values under the old scale.
 
-        Transformer Engine now records their amax. Without that, the next scale also comes from the old weights.
+        Transformer Engine records their amax. Without that, the next scale is also the old weights'.
         """
         decode = reciprocal(self.encode_scale)
         scheme = Scheme(self.format, scale=decode, saturate=True)

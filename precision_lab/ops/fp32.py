@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-FLAG_OWNERS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}
+FLAG_OWNERS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 _flags = threading.RLock()  # torch's matmul flags belong to the whole process
 
 

@@ -15,7 +15,7 @@ from .display import Displayed, percent
 from .fp32 import fp32_matmul
 from .quantize import Quantized, quantize
 from .scheme import Scheme, SchemeLike, get_scheme
-from .stats import decibels, norm, relative
+from .stats import amax, decibels, norm, relative
 
 Inputs = SchemeLike | tuple[SchemeLike, SchemeLike]
 
@@ -92,7 +92,7 @@ class Problem:
         self._versions = self._current_versions()
 
     def snapshot(self) -> None:
-        """Copies the operands, so that statistics read later do not depend on what the caller does to them."""
+        """Copies the operands, so that statistics read later do not depend on what becomes of them."""
         self.a, self.b = self.a.clone(), self.b.clone()
         self._versions = self._current_versions()
 
@@ -188,7 +188,7 @@ class Gemm(Displayed):
             input_error=relative(norm(quantized - exact), whole),
             accumulation_error=relative(_added_error(quantized, accumulated), whole),
             output_error=relative(_added_error(accumulated, got), whole),
-            max_error=relative(norm(got - exact, math.inf), norm(exact, math.inf)),
+            max_error=relative(amax(got - exact), amax(exact)),
             nonfinite_count=self.values.numel() - int(self.values.isfinite().sum()),
         )
 

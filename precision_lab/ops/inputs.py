@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from ..formats import Format, FormatLike, get_format
 from .cast import cast
 from .display import Displayed, percent
-from .stats import norm, relative
+from .stats import amax, norm, relative
 
 if TYPE_CHECKING:
     import pandas
@@ -104,19 +105,21 @@ def _matches(pattern: str, path: Path) -> bool:
 def _cast_leaf(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, float, float]:
     rounded = cast(x, format)
     exact = x.detach().to(rounded.dtype)
-    finite = exact.isfinite()
-    change = (rounded.detach() - exact).where(finite, 0).nan_to_num_(torch.inf, torch.inf, -torch.inf)
+    change = rounded.detach() - exact
+    if not math.isfinite(change.sum()):
+        finite = exact.isfinite()
+        exact, change = exact.where(finite, 0), change.where(finite, 0).nan_to_num_(*[math.inf] * 3)
     # The values are already on the grid, so this conversion is exact.
     result = rounded.to(format.dtype or torch.float32)
-    return result, relative(norm(change), norm(exact.where(finite, 0))), norm(change, torch.inf)
+    return result, relative(norm(change), norm(exact)), amax(change)
 
 
 def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str = ()) -> CastInputs:
     """The tree with its floating-point tensors cast, and what each one lost.
 
-    With `format=None` nothing is cast. Otherwise every float is, as in FSDP, except under the paths in `keep`.
-    A path joins keys, field names and positions with dots ("kwargs.rope.0") and may use `*`; a bare name
-    matches at any depth. Integers and booleans are never touched.
+    With `format=None` nothing is cast. Otherwise every float is, as in FSDP, except under the paths in
+    `keep`. A path joins keys, field names and positions with dots ("kwargs.rope.0") and may use `*`; a bare
+    name matches at any depth. Integers and booleans are never touched.
 
     Tuples, namedtuples, lists, sets, dataclasses and mappings, Hugging Face batches among them, keep their
     types. A format with no torch dtype is held in float32. Gradients flow through the casts.

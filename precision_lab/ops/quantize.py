@@ -16,7 +16,7 @@ from .display import Displayed
 from .explain import Explanation, explain
 from .hadamard import rotate
 from .scheme import Scheme, SchemeLike, get_scheme
-from .stats import QuantizeStats
+from .stats import QuantizeStats, amax
 
 
 @dataclass(repr=False, eq=False)
@@ -51,8 +51,8 @@ class Quantized(Displayed):
     @property
     def tensor_scale(self) -> float:
         """NVFP4's second level, amax / (448 × 6). It is 1 under every other rule."""
-        amax = np.array(self.stats.amax, np.float32)
-        return float(arithmetic.outer_scale(amax, self._rule, self.scheme.grid, kernels.E4M3_GRID))
+        largest = np.array(self.stats.amax, np.float32)
+        return float(arithmetic.outer_scale(largest, self._rule, self.scheme.grid, kernels.E4M3_GRID))
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -72,7 +72,7 @@ class Quantized(Displayed):
         return rotate(self.values, self.scheme.rotates_columns, inverse=True)
 
     def explain(self, index: int | tuple[int, ...]) -> Explanation:
-        """One value's way through scale, rounding and back. A single integer counts in the flattened tensor."""
+        """One value's way through scale, rounding and back. A single integer is a flat index."""
         return explain(self, index)
 
     def _title(self) -> str:
@@ -92,16 +92,19 @@ class Quantized(Displayed):
 
 def _narrow_float64(x: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     narrow = x.float()
-    if x.numel() and not torch.finfo().tiny < max(map(abs, narrow.aminmax())) < arithmetic.INF:
-        amax = float(max(map(abs, x.nan_to_num(0.0, 0.0, 0.0).aminmax())))
-        if amax > arithmetic.FLOAT32_MAX or 0 < amax < 2.0**-149:
+    if not torch.finfo().tiny < amax(narrow) < arithmetic.INF:
+        largest = amax(x.nan_to_num(0.0, 0.0, 0.0))
+        if largest > arithmetic.FLOAT32_MAX or 0 < largest < 2.0**-149:
             raise ValueError(
-                f"x has an amax of {amax:.3g}, outside float32, in which scaling is done. Rescale it."
+                f"x has an amax of {largest:.3g}, outside float32, in which scaling is done. Rescale it."
             )
     if scheme.scale == 1 and scheme.rounding != "stochastic":
         # A plain cast must round once: step off the ties that narrowing made.
-        once, twice = (kernels.cast(y, scheme.grid).float() for y in (x, narrow))
-        narrow = narrow.where((once == twice) | once.isnan(), narrow.nextafter(once))
+        wide, parts = torch.atleast_1d(x, narrow)
+        axis = wide.shape.index(max(wide.shape))  # in chunks, to bound the extra memory
+        for exact, part in zip(wide.chunk(8, axis), parts.chunk(8, axis), strict=True):
+            once, twice = (kernels.cast(y, scheme.grid).float() for y in (exact, part))
+            part.copy_(part.where((once == twice) | once.isnan(), part.nextafter(once)))
     return narrow
 
 

@@ -10,8 +10,15 @@ from ..kernels import Totals
 from .display import Displayed, percent
 
 
-def norm(x: torch.Tensor, order: float = 2) -> float:
-    return float(torch.linalg.vector_norm(x, order, dtype=torch.float64)) if x.numel() else 0.0
+def amax(x: torch.Tensor) -> float:
+    return max(abs(float(end)) for end in x.aminmax()) if x.numel() else 0.0
+
+
+def norm(x: torch.Tensor) -> float:
+    """The Euclidean norm, at any magnitude that float32 holds."""
+    if 1e-20 < (squares := float(x.square().sum())) < math.inf:
+        return math.sqrt(squares)
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64))
 
 
 def relative(error_norm: float, exact_norm: float) -> float:

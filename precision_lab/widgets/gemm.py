@@ -65,9 +65,7 @@ class GemmView(View):
         a, b = a[-ROWS:, :k], b[:ROWS, :k].T
         settings = {name: self[name] for name in ("inputs", "accumulate", "out")}
         table = studies.error_against_k(a, b, **settings)
-        self.note(
-            f"The last {len(a)} rows of A against the first {b.shape[1]} of B. Kernel: {table.kernel.iloc[-1]}."
-        )
+        self.note(f"A's last {len(a)} rows × B's first {b.shape[1]}. Kernel: {table.kernel.iloc[-1]}.")
         arguments = keywords(settings)
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"

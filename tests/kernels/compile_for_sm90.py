@@ -27,7 +27,7 @@ def compile_only(kernel, *arguments, **options):
 
 
 triton.JITFunction.run = compile_only
-kernels._driver = lambda x, job="": kernels._load("gpu" + job)
+kernels._driver = lambda x, job: kernels._load("gpu." + job)
 
 x = torch.randn(512, 1024)
 for name in "e4m3", "bf16":

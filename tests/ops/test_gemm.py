@@ -44,8 +44,10 @@ def test_blocks_run_along_k_in_both_operands(name):
         ((2, 4, 5), (5,)),
         ((5,), (2, 5, 3)),
         ((2, 1, 4, 5), (3, 5, 6)),
-    ]
-    + [((0, 5), (5, 3)), ((4, 0), (0, 3)), ((0, 4, 5), (5, 3))],
+        ((0, 5), (5, 3)),
+        ((4, 0), (0, 3)),
+        ((0, 4, 5), (5, 3)),
+    ],
 )
 @pytest.mark.parametrize("accumulate", ["fp32", "fp16"])
 def test_shapes_follow_matmul(shapes, accumulate):

@@ -241,7 +241,8 @@ import re, torch, precision_lab as lab
 status = lambda key: 1024 * int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 x = torch.ones(5000, 4001)
 rotated = lab.Scheme("e2m1", (1, 16), "e4m3", hadamard=True)
-cases = [(x, "nvfp4"), (x.T, "fp8_rowwise"), (x.half(), "mxfp8"), (x.double(), "fp8"), (x.bfloat16(), rotated)]
+cases = [(x, "nvfp4"), (x.T, "fp8_rowwise"), (x.half(), "mxfp8")]
+cases += [(x.double(), "fp8"), (x.double(), "bf16"), (x.bfloat16(), rotated), (x.T, rotated)]
 lab.quantize(x[:99], rotated)
 for y, scheme in cases:
     open("/proc/self/clear_refs", "w").write("5")

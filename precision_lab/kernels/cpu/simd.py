@@ -130,9 +130,9 @@ def _binary(emit: Callable[..., Any]) -> Any:
     return primitive
 
 
-def _pick(symbol: str) -> Any:
+def _pick(symbol: str) -> Callable[..., Any]:
     compare = _comparison(symbol)
-    return _binary(lambda builder, is_float, a, b: builder.select(compare(builder, is_float, a, b), a, b))
+    return lambda builder, is_float, a, b: builder.select(compare(builder, is_float, a, b), a, b)
 
 
 def _reinterpret(kinds: dict[Any, Any]) -> Any:
@@ -144,7 +144,8 @@ def _reinterpret(kinds: dict[Any, Any]) -> Any:
 
 
 absolute, floor, rint = _unary("fabs"), _unary("floor"), _unary("rint")
-minimum, maximum, divide = _pick("<"), _pick(">"), _binary(_instruction("div"))
+_larger = _pick(">")
+minimum, maximum, divide = _binary(_pick("<")), _binary(_larger), _binary(_instruction("div"))
 bits = _reinterpret({types.float32: types.int32, types.float64: types.int64})
 from_bits = _reinterpret({types.int32: types.float32, types.int64: types.float64})
 
@@ -199,7 +200,21 @@ def _reduction(pairwise: Callable[..., Any]) -> Any:
 
 
 lane_sum = _reduction(_instruction("add"))
-lane_max = _reduction(lambda b, is_float, x, y: b.select(_comparison(">")(b, is_float, x, y), x, y))
+
+
+def _pair_max(builder: Any, is_float: bool, low: Any, high: Any) -> Any:
+    picks = (ir.Constant(ir.VectorType(_INT32, LANES), list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    return _larger(builder, is_float, *(builder.shuffle_vector(low, high, pick) for pick in picks))
+
+
+lane_max = _reduction(_larger)
+pair_max = _binary(_pair_max)  # the larger of each two neighbours in two vectors laid end to end
+
+
+@intrinsic
+def any_lane(_: Any, mask: Any) -> Any:
+    packed = ir.IntType(LANES)
+    return types.boolean(mask), lambda c, b, s, v: b.icmp_unsigned("!=", b.bitcast(v[0], packed), packed(0))
 
 
 @intrinsic
@@ -222,6 +237,17 @@ def broadcast(_: Any, memory: Any, index: Any) -> Any:
     return Vector(memory.dtype)(memory, types.int64), lambda c, b, s, v: _splat(
         b, b.load(_address(c, b, s, v))
     )
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Asks for the cache line at this address, which need not be valid."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        line = builder.inttoptr(values[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _INT32(0), _INT32(2), _INT32(1))
+
+    return types.void(types.int64), emit
 
 
 def _locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:

@@ -1,61 +1,17 @@
-"""The GPU driver of `cast` and `quantize`: Triton loops around the arithmetic."""
+"""The kernels of `quantize`. A tile has four axes, so that one kernel serves every block shape."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from . import gpu_primitives
-from .arithmetic import FIXED, TWO_LEVEL, Grid, ScaleRule
-from .bind import bind
-from .gpu_primitives import Lanes, bits, from_bits, like
-from .layout import Layout
+from ..arithmetic import FIXED, TWO_LEVEL, Grid, ScaleRule
+from ..layout import Layout, Pair
+from . import TILE, arithmetic, launch, raw, read
+from .primitives import Lanes, bits, like
 
-Pair = tuple[int, int]
-
-TILE = 1 << 12  # elements per program
 LARGEST_TILE = 1 << 14  # a block up to this size is read only once
-
-arithmetic = bind(gpu_primitives, triton.jit, tl.constexpr)
-
-
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """Runs on the first argument's device. A fused multiply-add would round differently from the CPU."""
-    with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
-
-
-def _raw(x: torch.Tensor) -> torch.Tensor:
-    return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
-
-
-@triton.jit
-def _read(pointers: Lanes, inside: Lanes) -> Lanes:
-    x = tl.load(pointers, mask=inside, other=0)
-    if x.dtype == tl.int16:
-        x = from_bits(x.to(tl.int32) << 16)
-    return x
-
-
-@triton.jit(do_not_specialize=["key_low", "key_high"])
-def _cast(
-    x: Lanes, out: Lanes, layout: Layout, grid: Grid, key_low: int, key_high: int, size: tl.constexpr
-) -> None:
-    across = tl.cdiv(layout.columns, size)
-    row = (tl.program_id(0) // across).to(tl.int64)
-    column = (tl.program_id(0) % across).to(tl.int64) * size + tl.arange(0, size)
-    offset, inside = row * layout.columns + column, column < layout.columns
-    index = (row * layout.row_step + column * layout.column_step).to(tl.int32)
-    tl.store(
-        out + offset,
-        arithmetic.round_to_grid(_read(x + offset, inside), grid, index, key_low, key_high),
-        inside,
-    )
-
-
-def cast(x: torch.Tensor, out: torch.Tensor, layout: Layout, grid: Grid, key: Pair) -> None:
-    launch(_cast, layout.rows * triton.cdiv(layout.columns, TILE), _raw(x), out, layout, grid, *key, TILE)
 
 
 class Axis(NamedTuple):
@@ -85,7 +41,7 @@ def _tiling(layout: Layout, block: Pair) -> tuple[Axis, Axis, tuple[int, int, in
 
 
 @triton.jit
-def _cover(program: int, axis: Axis, length: int, group: Lanes, span: Lanes) -> Lanes:
+def _cover(program: Lanes, axis: Axis, length: int, group: Lanes, span: Lanes) -> Lanes:
     block = (program // axis.pieces).to(tl.int64) * group.numel + group
     within = (program % axis.pieces).to(tl.int64) * span.numel + span
     position = block * axis.block + within
@@ -113,14 +69,14 @@ def _tile_amaxes(x: Lanes) -> Lanes:
 @triton.jit
 def _amax(x: Lanes, amaxes: Lanes, layout: Layout, down: Axis, across: Axis, shape: tl.constexpr) -> None:
     row, column, inside, place, has_scale = _tile(layout, down, across, shape)
-    amax = _tile_amaxes(_read(x + (row * layout.columns + column), inside))
+    amax = _tile_amaxes(read(x + (row * layout.columns + column), inside))
     tl.atomic_max(amaxes + place, bits(amax), has_scale)  # magnitudes are ordered as their bits are
 
 
 def _block_amaxes(x: torch.Tensor, layout: Layout, block: Pair) -> torch.Tensor:
     down, across, shape = _tiling(layout, block)
     amaxes = x.new_zeros(down.blocks * across.blocks, dtype=torch.int32)
-    launch(_amax, down.programs * across.programs, _raw(x), amaxes, layout, down, across, shape)
+    launch(_amax, down.programs * across.programs, raw(x), amaxes, layout, down, across, shape)
     return amaxes.view(torch.float32)
 
 
@@ -161,7 +117,7 @@ def _quantize(
 ) -> None:
     row, column, inside, place, has_scale = _tile(layout, down, across, shape)
     offset = row * layout.columns + column
-    exact = _read(x + offset, inside)
+    exact = read(x + offset, inside)
     amax = _tile_amaxes(exact)
     tile_amax = tl.max(amax)
     if amaxes is not None:
@@ -210,7 +166,7 @@ def quantize(
     if rule.kind == TWO_LEVEL:
         tensor_amax = _block_amaxes(x, layout.flat, layout.flat[:2])
     totals = x.new_zeros(down.programs * across.programs, 11, dtype=torch.float64)
-    tensors = _raw(x), values, _raw(elements), scales, totals, amaxes, tensor_amax
+    tensors = raw(x), values, raw(elements), scales, totals, amaxes, tensor_amax
     warps = 4 * max(torch.Size(shape).numel() // TILE, 1)
     launch(
         _quantize, len(totals), *tensors, layout, down, across, rule, grid, e4m3, *key, shape, num_warps=warps

@@ -1,12 +1,12 @@
-"""The GPU driver of matrix products whose accumulator is emulated."""
+"""The kernel of a matrix product with a narrow accumulator."""
 
 import torch
 import triton
 import triton.language as tl
 
-from .arithmetic import Grid
-from .gpu import arithmetic, launch
-from .gpu_primitives import Lanes
+from ..arithmetic import Grid
+from . import arithmetic, launch
+from .primitives import Lanes
 
 SIDE = 32  # of a tile of the result
 

@@ -1,4 +1,4 @@
-"""The CPU driver of matrix products whose accumulator is emulated. Lanes run along N."""
+"""The loop of a matrix product with a narrow accumulator. Lanes run along N."""
 
 from typing import Any
 
@@ -6,15 +6,12 @@ import numpy as np
 import torch
 from numba import prange
 
-from . import simd
-from .arithmetic import Grid
-from .bind import bind
+from ..arithmetic import Grid
+from . import arithmetic
 from .simd import LANES, broadcast, load, store
-from .threads import ceil_div, inline, parallel, serial, share
+from .threads import ceil_div, parallel, serial, share
 
 ROWS, COLUMNS = 8, 64  # of a tile: enough independent sums to hide the latency of each
-
-_add_product = bind(simd, inline).add_product
 
 
 @serial
@@ -35,7 +32,7 @@ def _narrow_share(task: int, tasks: int, a: Any, b: Any, out: Any, pairs: Any, g
                 right = load(b, b_start + step * n + j, width - j)
                 for i in range(height):
                     total = load(sums, i * COLUMNS + j, LANES)
-                    total = _add_product(total, broadcast(a, a_start + i * k + step), right, grid)
+                    total = arithmetic.add_product(total, broadcast(a, a_start + i * k + step), right, grid)
                     store(sums, i * COLUMNS + j, LANES, total)
         for i in range(height):
             for j in range(width):

@@ -14,7 +14,7 @@ import torch
 MIN_WORK_PER_THREAD = 1 << 14
 
 # Numba checks only the file that holds a cached function, and would miss an edit to the arithmetic.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
 # Whoever holds this may use the thread pool. Numba aborts the process when some pools are entered twice,

@@ -82,7 +82,7 @@ def magnitudes_panel(q: Quantized) -> Panel:
                     "line": {"width": 0},
                 }
             )
-            side, x = {"flushed": ("right", stop), "subnormal": ("left", start)}.get(name, ("right", stop))
+            side, x = ("right", stop) if name == too_large else ("left", start)
             labels.append(
                 {
                     "text": f"{name}<br>{percent(share)}",

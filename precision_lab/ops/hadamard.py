@@ -6,7 +6,7 @@ import torch
 
 from .fp32 import fp32_matmul
 
-SIZE = 16
+SIZE, CHUNK = 16, 1 << 20
 SIGNS = "+++-+------+-+--"  # fixed in Transformer Engine
 
 
@@ -21,15 +21,15 @@ def _matrix(device: torch.device) -> torch.Tensor:
 
 def rotate(x: torch.Tensor, along_columns: bool, inverse: bool = False) -> torch.Tensor:
     """x in float32, with each run of 16 along its rows or its columns rotated. A shorter last run stays."""
-    matrix = x.reshape(x.shape[:-1].numel(), x.shape[-1] if x.dim() else 1).float()
+    result = x.reshape(x.shape[:-1].numel(), x.shape[-1:].numel()).to(torch.float32, copy=True)
     rotation = _matrix(x.device).T if inverse else _matrix(x.device)
-    lines = matrix.T if along_columns else matrix
-    count, whole = len(lines), lines.shape[1] // SIZE * SIZE
-    if lines.T.is_contiguous():  # mixing whole rows of memory saves a transposed copy
-        runs = lines.T[:whole].view(whole // SIZE, SIZE, count)
-        rotated = fp32_matmul(rotation.T.expand(len(runs), SIZE, SIZE), runs).view(whole, count).T
-    else:
-        rotated = fp32_matmul(lines[:, :whole].reshape(-1, SIZE), rotation).view(count, whole)
-    if whole < lines.shape[1]:
-        rotated = torch.cat([rotated, lines[:, whole:]], dim=1)
-    return (rotated.T if along_columns else rotated).reshape(x.shape)
+    # Work on rows of memory, which saves a transposed copy, and on few at a time, which bounds the others.
+    stored, down = (result, along_columns) if result.is_contiguous() else (result.T, not along_columns)
+    for rows in stored.split(SIZE * (1 + CHUNK // (SIZE * stored.shape[1] + 1))):
+        if down:
+            runs = rows[: len(rows) // SIZE * SIZE].unflatten(0, (len(rows) // SIZE, SIZE))
+            runs.copy_(fp32_matmul(rotation.T.expand(len(runs), SIZE, SIZE), runs))
+        else:
+            runs = rows[:, : rows.shape[1] // SIZE * SIZE]
+            runs.copy_(fp32_matmul(runs.reshape(-1, SIZE), rotation).view(runs.shape))
+    return result.view(x.shape)

@@ -101,8 +101,8 @@ def _narrow_float64(x: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     if scheme.scale == 1 and scheme.rounding != "stochastic":
         # A plain cast must round once: step off the ties that narrowing made.
         wide, parts = torch.atleast_1d(x, narrow)
-        axis = wide.shape.index(max(wide.shape))  # in chunks, to bound the extra memory
-        for exact, part in zip(wide.chunk(8, axis), parts.chunk(8, axis), strict=True):
+        axis, chunks = wide.shape.index(max(wide.shape)), 1 + (x.numel() >> 18)  # to bound the extra memory
+        for exact, part in zip(wide.chunk(chunks, axis), parts.chunk(chunks, axis), strict=True):
             once, twice = (kernels.cast(y, scheme.grid).float() for y in (exact, part))
             part.copy_(part.where((once == twice) | once.isnan(), part.nextafter(once)))
     return narrow

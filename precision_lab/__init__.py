@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .backends import Unsupported, gemm
+from .backends import gemm
+from .errors import Unsupported
 from .formats import FORMATS, Format, get_format
+from .hardware import GPU, GPUS, TensorCore
 from .ops.cast import cast
 from .ops.delayed import DelayedScaler
 from .ops.gemm import Gemm
@@ -18,12 +20,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FORMATS",
+    "GPU",
+    "GPUS",
     "SCHEMES",
     "DelayedScaler",
     "Format",
     "Gemm",
     "Quantized",
     "Scheme",
+    "TensorCore",
     "Unsupported",
     "cast",
     "cast_inputs",

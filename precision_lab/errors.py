@@ -16,3 +16,7 @@ def require_integer(what: str, value: object, lowest: int, highest: int | None =
             return number
     span = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
     raise ValueError(f"{what} must be an integer {span}, not {value!r}.")
+
+
+class Unsupported(ValueError):
+    """A GPU or a backend cannot do what was asked. The message gives the reason."""

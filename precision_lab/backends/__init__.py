@@ -2,10 +2,12 @@
 
 import torch
 
-from ..errors import require_choice
+from ..errors import Unsupported, require_choice
 from ..formats import FormatLike
-from ..ops.gemm import Gemm, Inputs, Problem, emulate_gemm
-from .torch_cuda import Unsupported, on_cuda, torch_gemm
+from ..hardware import GPU
+from ..ops.gemm import Gemm, emulate_gemm
+from ..ops.problem import Inputs, Problem
+from .torch_cuda import on_cuda, torch_gemm
 
 BACKENDS = ("auto", "emulated", "torch")
 
@@ -17,7 +19,9 @@ def gemm(
     inputs: Inputs = "bf16",
     accumulate: FormatLike = "fp32",
     out: FormatLike = "fp32",
+    hardware: GPU | str | None = None,
     backend: str = "auto",
+    promote_every: int | None = None,
     seed: int | None = None,
 ) -> Gemm:
     """a @ b + c with a precision for each stage, batched and broadcast like `torch.matmul`.
@@ -34,8 +38,8 @@ def gemm(
     (1000.0, 256.0)
     """
     require_choice("backend", backend, BACKENDS)
-    problem = Problem(a, b, c, inputs, accumulate, out, seed)
-    if backend == "emulated" or (backend == "auto" and not on_cuda(a)):
+    problem = Problem(a, b, c, inputs, accumulate, out, hardware, promote_every, seed)
+    if backend == "emulated" or (backend == "auto" and (problem.gpu or not on_cuda(a))):
         return emulate_gemm(problem)
     try:
         return torch_gemm(problem)

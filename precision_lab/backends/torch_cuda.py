@@ -6,17 +6,15 @@ from functools import partial
 import torch
 from torch.nn.functional import pad
 
+from ..errors import Unsupported
 from ..formats import BF16, E4M3, E5M2, FP16, FP32, TF32, Format
 from ..ops.cast import cast
 from ..ops.fp32 import matmul_flags
-from ..ops.gemm import Gemm, Problem, round_output
+from ..ops.gemm import Gemm, round_output
+from ..ops.problem import Problem
 from ..ops.scheme import Scheme
 
 Product = Callable[[torch.dtype], torch.Tensor]  # a @ b with this output dtype, without c
-
-
-class Unsupported(RuntimeError):
-    """A backend cannot do what was asked. The message gives the reason."""
 
 
 def on_cuda(x: torch.Tensor) -> bool:

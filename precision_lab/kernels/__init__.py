@@ -13,8 +13,9 @@ import torch
 
 from ..formats import E4M3, Format
 from . import arithmetic
+from .accumulation import Step
 from .arithmetic import Grid, ScaleRule
-from .layout import as_stored, batch_pairs, empty_like
+from .layout import Operand, as_stored, batch_pairs, empty_like
 
 ROUNDINGS = {
     "nearest_even": (arithmetic.NEAREST_EVEN, 0.0),
@@ -130,3 +131,12 @@ def narrow_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, grid: Gri
     """Adds a @ b to `out` one product at a time, rounding to the grid after each. All are float32."""
     if out.numel() and a.shape[-1]:
         _driver(out, "matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)
+
+
+def tensor_core_product(a: Operand, b: Operand, start: torch.Tensor, step: Step, grid: Grid) -> torch.Tensor:
+    """start + a @ bᵀ, a step at a time. It may overwrite `start`, which is contiguous float32."""
+    m, n = start.shape[-2:]
+    if n < 16 and n < m:  # lanes run along N, and the arithmetic is symmetric
+        return tensor_core_product(b, a, start.mT.contiguous(), step, grid).mT.contiguous()
+    _driver(start, "tensor_core").product(a, b, start, batch_pairs(a.elements, b.elements), step, grid)
+    return start

@@ -16,9 +16,9 @@ from .primitives import (
     like,
     maximum,
     minimum,
+    no_index,
     rint,
     where,
-    widen,
 )
 
 Lanes = Any  # a NumPy array, a SIMD vector or a Triton block, or a tuple of them
@@ -98,6 +98,11 @@ def round_to_grid(x: Lanes, grid: Grid, index: Lanes, key_low: Lanes, key_high: 
     return where(rounded == grid.unsigned, rounded, from_bits(bits(rounded) | (bits(x) ^ bits(magnitude))))
 
 
+def round_nearest(x: Lanes, grid: Grid) -> Lanes:
+    """For a grid whose rounding is not stochastic."""
+    return round_to_grid(x, grid, no_index(x), 0, 0)
+
+
 def larger_magnitude(amax: Lanes, x: Lanes) -> Lanes:
     """One step of an amax. It skips NaN and keeps infinity, as Transformer Engine's kernels do."""
     return maximum(absolute(x), amax)
@@ -116,7 +121,7 @@ def derive_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid, 
         encode, decode = like(amax, rule.encode_limit), like(amax, rule.factor)
     elif rule.kind == TWO_LEVEL:
         outer = quotient_scale(like(amax, grid.largest) * e4m3.largest, like(amax, tensor_amax), FLOAT32_MAX)
-        decode = round_to_grid(amax * (outer * rule.factor), e4m3, bits(amax), 0, 0)
+        decode = round_nearest(amax * (outer * rule.factor), e4m3)
         encode = minimum(divide(one, decode * divide(one, outer)), FLOAT32_MAX)
     elif rule.kind == E8M0_UP or rule.kind == E8M0_FLOOR:
         if rule.kind == E8M0_UP:
@@ -203,8 +208,3 @@ def set_aside(x: Lanes, value: Lanes, counts: Lanes) -> Any:
     counts = where(finite, counts[0], counts[0] + 1), where(overflowed, counts[1] + 1, counts[1])
     x = where(finite, x, 0.0)
     return x, where(finite & ~overflowed, value, x), counts
-
-
-def add_product(total: Lanes, a: Lanes, b: Lanes, grid: Grid) -> Lanes:
-    """One fused multiply-add into a narrow accumulator. It works in float64, where a·b is exact."""
-    return like(total, round_to_grid(widen(total) + widen(a) * widen(b), grid, bits(total), 0, 0))

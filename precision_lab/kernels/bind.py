@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from . import arithmetic
+from . import accumulation, arithmetic
 
 
 def bind(
@@ -13,8 +13,11 @@ def bind(
     """A module with the arithmetic's functions, each compiled by `jit` and calling these primitives."""
     bound = ModuleType(arithmetic.__name__)
     names = vars(bound)
-    for name, value in vars(arithmetic).items():
-        if isinstance(value, FunctionType) and value.__module__ == arithmetic.__name__:
+    for name, value in (vars(accumulation) | vars(arithmetic)).items():
+        if isinstance(value, FunctionType) and value.__module__ in (
+            arithmetic.__name__,
+            accumulation.__name__,
+        ):
             names[name] = jit(FunctionType(value.__code__, names))
         else:
             names[name] = constant(value) if name.isupper() else value

@@ -25,6 +25,21 @@ class Layout(NamedTuple):
         return Layout(1, size, size, 1)
 
 
+class Operand(NamedTuple):
+    """One side of a tensor-core product."""
+
+    elements: torch.Tensor  # dense rows × K matrices, or their transposes, in float32 or bfloat16
+    scales: torch.Tensor | None  # contiguous: for each row, one for each block along K
+    lowest: float  # limits on the power of two that an element is aligned by
+    highest: float
+
+    @property
+    def geometry(self) -> tuple[int, int, int]:
+        """The rows of a matrix, and the strides along the rows and along K."""
+        rows, k = self.elements.shape[-2:]
+        return (rows, k, 1) if self.elements.is_contiguous() else (rows, 1, rows)
+
+
 def as_stored(x: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> tuple[torch.Tensor, Layout, bool]:
     """x, dense and in one of these dtypes or float32; its layout; and whether it lies transposed."""
     if x.dtype not in dtypes:
@@ -51,5 +66,7 @@ def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def batch_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """For each matrix of a @ b, the numbers of its two operands, so that broadcasting copies neither."""
+    if a.dim() == b.dim() == 2:
+        return a.new_zeros(1, 2, dtype=torch.int64)
     numbers = (torch.arange(x.shape[:-2].numel(), device=x.device).view(x.shape[:-2]) for x in (a, b))
     return torch.stack(torch.broadcast_tensors(*numbers), dim=-1).view(-1, 2)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-absolute, floor, rint, where = np.abs, np.floor, np.rint, np.where
+absolute, floor, rint, trunc, where = np.abs, np.floor, np.rint, np.trunc, np.where
 divide = np.divide  # correctly rounded, which `/` is not on a GPU
 minimum, maximum = np.fmin, np.fmax  # a NaN first argument gives the second, which must not be NaN
 
@@ -29,3 +29,8 @@ def like(x: Any, value: Any) -> Any:
 
 def widen(x: Any) -> Any:
     return x.astype(np.float64)
+
+
+def no_index(x: Any) -> Any:
+    """int32 zeros in the shape of x."""
+    return np.zeros_like(x, np.int32)

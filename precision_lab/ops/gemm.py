@@ -4,20 +4,18 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from .. import kernels
-from ..formats import FP32, Format, FormatLike, get_format
-from .cast import cast, require_float_tensor, resolve_saturate
+from ..formats import FP32, Format
+from .cast import cast, resolve_saturate
 from .display import Displayed, percent
 from .fp32 import fp32_matmul
-from .quantize import Quantized, quantize
-from .scheme import Scheme, SchemeLike, get_scheme
+from .problem import Problem
+from .quantize import Quantized
 from .stats import amax, decibels, norm, relative
-
-Inputs = SchemeLike | tuple[SchemeLike, SchemeLike]
+from .tensor_core import make_plan, tensor_core_product
 
 
 @dataclass(repr=False)
@@ -50,92 +48,6 @@ class GemmStats(Displayed):
         yield "largest error", f"{percent(self.max_error)} of the largest entry"
         if self.nonfinite_count:
             yield "not finite", f"{self.nonfinite_count:,} entries are NaN or infinite"
-
-
-class Problem:
-    """A checked request for a @ b + c, with vectors made into matrices."""
-
-    def __init__(
-        self,
-        a: Any,
-        b: Any,
-        c: Any,
-        inputs: Inputs,
-        accumulate: FormatLike,
-        out: FormatLike,
-        seed: int | None,
-    ) -> None:
-        a, b = require_float_tensor(a, "a").detach(), require_float_tensor(b, "b").detach()
-        self.schemes = _scheme_pair(inputs)
-        self.accumulate, self.out = get_format(accumulate), get_format(out)
-        self.seeds = _seed_pair(self.schemes, seed)
-        if not a.dim() or not b.dim() or a.shape[-1] != b.shape[max(b.dim() - 2, 0)]:
-            raise ValueError(
-                f"Cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}: K must be the same."
-            )
-        self.a, self.b = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
-        batch = _broadcast(self.a.shape[:-2], self.b.shape[:-2])
-        if batch is None:
-            raise ValueError(
-                f"The batch axes of shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast."
-            )
-        self.matrix_shape = (*batch, self.a.shape[-2], self.b.shape[-1])
-        self.shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
-        self.c = None
-        if c is not None:
-            c = require_float_tensor(c, "c").detach()
-            if _broadcast(c.shape, self.shape) != self.shape:
-                raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to {self.shape}.")
-            self.c = c.clone().expand(self.shape).reshape(self.matrix_shape)
-        if len(devices := {str(x.device) for x in (a, b, c) if x is not None}) > 1:
-            raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")
-        self._versions = self._current_versions()
-
-    def snapshot(self) -> None:
-        """Copies the operands, so that statistics read later do not depend on what becomes of them."""
-        self.a, self.b = self.a.clone(), self.b.clone()
-        self._versions = self._current_versions()
-
-    def _current_versions(self) -> list[int]:
-        return [0 if x.is_inference() else x._version for x in (self.a, self.b)]
-
-    def require_unchanged(self) -> None:
-        if self._versions != self._current_versions():
-            raise RuntimeError(
-                "An operand was changed in place after the product. Read .stats before changing it."
-            )
-
-    @cached_property
-    def quantized(self) -> tuple[Quantized, Quantized]:
-        """a and the transpose of b, so that blocks run along K in both."""
-        return quantize(self.a, self.schemes[0], self.seeds[0]), quantize(
-            self.b.mT, self.schemes[1], self.seeds[1]
-        )
-
-
-def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
-    try:
-        return tuple(first if first == second else torch.broadcast_shapes(first, second))
-    except RuntimeError:
-        return None
-
-
-def _scheme_pair(inputs: Inputs) -> tuple[Scheme, Scheme]:
-    pair = inputs if isinstance(inputs, tuple | list) else (inputs, inputs)
-    if len(pair) != 2:
-        raise ValueError(f"inputs must be one format or scheme, or a pair, not {len(pair)} of them.")
-    left, right = map(get_scheme, pair)
-    if left.hadamard != right.hadamard or left.rotates_columns or right.rotates_columns:
-        raise ValueError("A Hadamard transform cancels in a product only if both operands have it along K.")
-    return left, right
-
-
-def _seed_pair(schemes: tuple[Scheme, Scheme], seed: int | None) -> list[int | None]:
-    if seed is None:
-        return [None, None]
-    if all(scheme.rounding != "stochastic" for scheme in schemes):
-        raise ValueError("A seed has no effect unless an input's scheme has rounding='stochastic'.")
-    return [2 * seed + i if scheme.rounding == "stochastic" else None for i, scheme in enumerate(schemes)]
 
 
 @dataclass(repr=False, eq=False)
@@ -213,7 +125,12 @@ def round_output(accumulator: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def emulate_gemm(problem: Problem) -> Gemm:
-    """The product of the dequantised operands."""
+    """The product as a GPU's tensor cores would compute it, or else that of the dequantised operands."""
+    if problem.gpu:
+        plan = make_plan(problem.gpu, problem.schemes, problem.accumulate, problem.promote_every)
+        problem.snapshot()
+        total = tensor_core_product(problem, plan)
+        return Gemm("emulated", plan.description, problem, round_output(total, problem.out), lambda: total)
     problem.snapshot()
     left, right = problem.quantized
     a, b, format = left.values, right.values.mT, problem.accumulate

@@ -49,11 +49,13 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, target: Vector
         return _splat(builder, context.cast(builder, value, source, target.dtype))
     if source == target:
         return value
+    if source.is_float != target.is_float:
+        return builder.sitofp(value, context.get_value_type(target))
     wider = target.dtype.bitwidth > source.dtype.bitwidth
     if source.is_float:
         resize = builder.fpext if wider else builder.fptrunc
     else:
-        resize = builder.sitofp if target.is_float else builder.sext if wider else builder.trunc
+        resize = builder.sext if wider else builder.trunc
     return resize(value, context.get_value_type(target))
 
 
@@ -143,7 +145,7 @@ def _reinterpret(kinds: dict[Any, Any]) -> Any:
     return primitive
 
 
-absolute, floor, rint = _unary("fabs"), _unary("floor"), _unary("rint")
+absolute, floor, rint, trunc = _unary("fabs"), _unary("floor"), _unary("rint"), _unary("trunc")
 _larger = _pick(">")
 minimum, maximum, divide = _binary(_pick("<")), _binary(_larger), _binary(_instruction("div"))
 bits = _reinterpret({types.float32: types.int32, types.float64: types.int64})
@@ -167,6 +169,11 @@ def widen(_: Any, x: Any) -> Any:
     return Vector(types.float64)(x), lambda c, b, s, v: _convert(c, b, v[0], x, s.return_type)
 
 
+@intrinsic
+def no_index(_: Any, x: Any) -> Any:
+    return Vector(types.int32)(x), lambda _, builder, *__: _splat(builder, _INT32(0))
+
+
 # The rest is for the loops around the arithmetic.
 
 
@@ -174,6 +181,14 @@ def widen(_: Any, x: Any) -> Any:
 def lanes(_: Any, dtype: Any, value: Any) -> Any:
     """A scalar or a vector as lanes of this NumPy type."""
     return Vector(dtype.dtype)(dtype, value), lambda c, b, s, v: _convert(c, b, v[1], value, s.return_type)
+
+
+@intrinsic
+def whole(_: Any, x: Any) -> Any:
+    """`trunc` in a type that adds exactly: int32 for float32, which must fit, and otherwise float64."""
+    if x.dtype == types.float32:
+        return Vector(types.int32)(x), lambda c, b, s, v: b.fptosi(v[0], c.get_value_type(s.return_type))
+    return x(x), lambda c, b, s, v: _call(b, f"llvm.trunc.{_suffix(v[0].type)}", v[0].type, v[0])
 
 
 @intrinsic

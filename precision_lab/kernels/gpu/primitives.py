@@ -43,6 +43,11 @@ def like(x: Lanes, value: Lanes) -> Lanes:
 
 
 @triton.jit
+def no_index(x: Lanes) -> Lanes:
+    return tl.zeros(x.shape, tl.int32)
+
+
+@triton.jit
 def widen(x: Lanes) -> Lanes:
     return x.to(tl.float64)
 
@@ -65,6 +70,11 @@ def maximum(a: Lanes, b: Lanes) -> Lanes:
 @triton.jit
 def divide(a: Lanes, b: Lanes) -> Lanes:
     return tl.div_rn(a, b)
+
+
+@triton.jit
+def trunc(x: Lanes) -> Lanes:
+    return tl.where(x < 0, tl.ceil(x), tl.floor(x))
 
 
 @triton.jit

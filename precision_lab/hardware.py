@@ -1,0 +1,113 @@
+"""GPUs as data: how each one's tensor cores add."""
+
+from dataclasses import dataclass, replace
+
+from .errors import require_choice, require_integer
+from .formats import FP16, FP32, Format, FormatLike, get_format
+
+
+@dataclass(frozen=True)
+class TensorCore:
+    """One kind of matrix instruction.
+
+    A step adds `terms` exact products and the running sum at once. It finds the largest exponent e among
+    them, truncates each to a multiple of 2^(e − `fraction_bits`), and adds them exactly. An fp32 accumulator
+    then truncates the sum to `sum_bits` fraction bits, and an fp16 one rounds it to nearest even.
+    """
+
+    formats: tuple[FormatLike, ...]  # a and b may each be any of these
+    terms: int
+    fraction_bits: int
+    sum_bits: int = 23
+    accumulators: tuple[str, ...] = ("fp32", "fp16")
+    lowest_exponents: tuple[int, int] = (
+        -133,
+        -21,
+    )  # e is at least this, with an fp32 and an fp16 accumulator
+    block_scales: tuple[
+        tuple[str, int], ...
+    ] = ()  # the ("e8m0" or "e4m3", block length) pairs it applies itself
+    exact_group: int = 1  # this many products are added exactly first, and aligned by their scales alone
+
+    def __post_init__(self) -> None:
+        formats = (self.formats,) if isinstance(self.formats, FormatLike) else self.formats
+        vars(self).update(formats=tuple(map(get_format, formats)), accumulators=tuple(self.accumulators))
+        vars(self).update(
+            lowest_exponents=tuple(self.lowest_exponents), block_scales=tuple(map(tuple, self.block_scales))
+        )
+        if any(get_format(format).mantissa_bits > 11 for format in self.formats):
+            raise ValueError("A tensor core's formats can have at most 11 mantissa bits.")
+        require_integer("terms", self.terms, 1, 256)
+        require_integer("fraction_bits", self.fraction_bits, 1, 40)
+        require_integer("sum_bits", self.sum_bits, 1, 23)
+        for exponent in self.lowest_exponents:
+            require_integer("A lowest exponent", exponent, -200, 0)
+        for accumulator in self.accumulators:
+            require_choice("accumulator", accumulator, ("fp32", "fp16"))
+        if self.terms % require_integer("exact_group", self.exact_group, 1):
+            raise ValueError(f"exact_group={self.exact_group} does not divide terms={self.terms}.")
+        for kind, length in self.block_scales:
+            require_choice("block scale", kind, ("e8m0", "e4m3"))
+            if length % self.group or (kind == "e4m3" and self.exact_group == 1):
+                raise ValueError(
+                    f"Blocks of {length} with {kind} scales need an exact_group that divides them."
+                )
+
+    @property
+    def group(self) -> int:
+        """The products of a step that share their scales."""
+        return self.exact_group if self.exact_group > 1 else self.terms
+
+    def lowest_exponent(self, accumulator: Format) -> int:
+        return self.lowest_exponents[(FP32, FP16).index(accumulator)]
+
+
+@dataclass(frozen=True)
+class GPU:
+    """A named set of tensor cores. The first one that fits a product runs it."""
+
+    name: str
+    cores: tuple[TensorCore, ...]
+    capabilities: tuple[tuple[int, int], ...] = ()  # the CUDA compute capabilities of the real cards
+
+    def __post_init__(self) -> None:
+        vars(self).update(cores=tuple(self.cores), capabilities=tuple(map(tuple, self.capabilities)))
+        if not all(isinstance(core, TensorCore) for core in self.cores):
+            raise TypeError("A GPU's cores must be TensorCore values.")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _wide_cores(terms: int, fraction_bits: int, lowest: tuple[int, int]) -> tuple[TensorCore, ...]:
+    fp16 = TensorCore(("fp16",), terms, fraction_bits, lowest_exponents=lowest)
+    bf16 = replace(fp16, formats=("bf16",), accumulators=("fp32",))
+    return fp16, bf16, replace(bf16, formats=("tf32",), terms=terms // 2)
+
+
+_FP8, _NARROW = ("e4m3", "e5m2"), ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
+_AMPERE, _HOPPER = _wide_cores(8, 24, (-132, -20)), _wide_cores(16, 25, (-133, -21))
+_FP4_SCALES = (("e8m0", 32), ("e8m0", 16), ("e4m3", 16))
+_BLACKWELL = (
+    TensorCore(_NARROW, 32, 25),
+    TensorCore(("e2m1",), 64, 35, 23, ("fp32",), (-139, -21), _FP4_SCALES, exact_group=16),
+    TensorCore(_NARROW, 32, 25, accumulators=("fp32",), block_scales=(("e8m0", 32),)),
+)
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        GPU("v100", (TensorCore(("fp16",), 4, 23, lowest_exponents=(-131, -19)),), ((7, 0),)),
+        GPU("a100", _AMPERE, ((8, 0), (8, 6))),
+        GPU("ada", (*_AMPERE, TensorCore(_FP8, 16, 13, 13, lowest_exponents=(-132, -20))), ((8, 9),)),
+        GPU("h100", (*_HOPPER, TensorCore(_FP8, 32, 13, 13)), ((9, 0),)),
+        GPU("b200", (*_HOPPER, *_BLACKWELL), ((10, 0),)),
+    )
+}
+
+
+def get_gpu(hardware: GPU | str) -> GPU:
+    if isinstance(hardware, GPU):
+        return hardware
+    require_choice("hardware", hardware, GPUS)
+    return GPUS[hardware]

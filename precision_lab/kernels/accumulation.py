@@ -1,0 +1,72 @@
+"""The arithmetic of accumulators, under the same rules as `arithmetic` and bound with it.
+
+A tensor core's step has three parts, and the drivers supply the loops over its products:
+
+1. `largest` is the largest power of two among the running sum (`sum_power`) and the products, whose powers
+   are the products of their operands' (`operand_power`).
+2. Every term is cut to a whole number of units of `largest` × 2^−F (`per_unit`), and added.
+3. `finish_step` rounds the total into the accumulator.
+"""
+
+from typing import NamedTuple
+
+from .arithmetic import INF, NEAREST_EVEN, TOP_BINADE, Grid, Lanes, binade, round_nearest
+from .primitives import absolute, bits, from_bits, like, maximum, minimum, trunc, where, widen
+
+
+class Step(NamedTuple):
+    """A tensor core's instruction and the use made of it, as run-time numbers."""
+
+    terms: int
+    group: int  # products that share their scales
+    exact_groups: int  # whether a group is added exactly before it is cut
+    units: float  # 2^F
+    fits_float32: int  # whether a cut product fits an int32, or an exact group a float32
+    lowest_power: float  # times 2^100, which makes it a normal float32
+    scale_length: int  # elements to a block scale
+    scales_inside: int  # whether the instruction applies them; if not, promotion does
+    scale_min_normal: float
+    promote_every: int  # elements between moves of the running sum to a true float32; 0 for never
+
+
+def add_product(total: Lanes, a: Lanes, b: Lanes, grid: Grid) -> Lanes:
+    """One fused multiply-add into a narrow accumulator. It works in float64, where a·b is exact."""
+    return like(total, round_nearest(widen(total) + widen(a) * widen(b), grid))
+
+
+def operand_power(x: Lanes, lowest: Lanes, highest: Lanes) -> Lanes:
+    """The power of two that x is aligned by. A subnormal counts as the smallest normal; zero takes no part."""
+    return where(x == 0, x * x, minimum(maximum(binade(x), lowest), highest))
+
+
+def sum_power(total: Lanes, step: Step, grid: Grid) -> Lanes:
+    power = widen(operand_power(total, grid.min_normal, TOP_BINADE))
+    return maximum(power, like(power, step.lowest_power) * 2.0**-100)
+
+
+def scale_power(scale: Lanes, step: Step) -> Lanes:
+    return operand_power(widen(scale), step.scale_min_normal, INF)
+
+
+def per_unit(largest: Lanes, step: Step) -> Lanes:
+    """2^F / largest, in float64."""
+    return from_bits(bits(like(largest, INF)) - bits(largest)) * (step.units * 0.5)
+
+
+def finish_step(units: Lanes, per_unit: Lanes, grid: Grid) -> Lanes:
+    """The new running sum, from a count of units, in float64. It is never −0."""
+    total = units * from_bits(bits(like(units, INF)) - bits(per_unit)) * 0.5
+    if grid.rounding == NEAREST_EVEN:
+        total = round_nearest(total, grid)
+    else:
+        # Cut toward zero. Unlike an IEEE cut, a sum of 2^128 or more then overflows.
+        mask = bits(like(total, 1.0)) - bits(like(total, 1.0) + grid.eps)
+        per_spacing = from_bits(bits(like(total, INF)) - bits(like(total, grid.min_normal))) * grid.half_steps
+        subnormal = trunc(total * per_spacing) * grid.eps * grid.min_normal
+        total = where(absolute(total) < grid.min_normal, subnormal, from_bits(bits(total) & mask))
+    return where(total == 0, 0.0, total)
+
+
+def promote(total: Lanes, partial: Lanes, scale_a: Lanes, scale_b: Lanes) -> Lanes:
+    """total + partial × (scale_a × scale_b), as a float32 fused multiply-add."""
+    return like(total, widen(total) + widen(partial) * widen(scale_a * scale_b))

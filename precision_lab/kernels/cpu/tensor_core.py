@@ -1,0 +1,234 @@
+"""The loops of a tensor-core product. Lanes run along N.
+
+Each tile copies a panel of both operands into rows of SIDE, beside the powers that align them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+
+from ..accumulation import Step
+from ..arithmetic import Grid
+from ..layout import Operand
+from . import arithmetic
+from .memory import read
+from .simd import (
+    LANES,
+    absolute,
+    any_lane,
+    broadcast,
+    lanes,
+    like,
+    load,
+    maximum,
+    pointer,
+    store,
+    trunc,
+    where,
+    whole,
+    widen,
+)
+from .threads import ceil_div, inline, parallel, serial, share
+
+SIDE, PANEL = 64, 64
+SAFE = 2.0**50  # float32 holds the products of magnitudes within this factor of 1 exactly
+INT32_TERMS = 8  # products of up to 2^27 units that an int32 can add
+
+
+class Source(NamedTuple):
+    """An operand as rows × K matrices in memory."""
+
+    address: int
+    itemsize: int
+    rows: int
+    row_stride: int
+    k_stride: int
+    scales: int
+    lowest: float
+    highest: float
+
+
+@serial
+def _pack(panel: Any, x: Source, matrix: int, first: int, count: int, start: int, depth: int, k: int) -> bool:
+    """Fills the values and the powers of a panel, and says whether float32 can multiply them."""
+    values, powers, filled = panel[0], panel[1], min(depth, k - start)
+    origin, width = (
+        matrix * x.rows * k + first * x.row_stride + start * x.k_stride,
+        ceil_div(count, LANES) * LANES,
+    )
+    if x.row_stride != 1:
+        for i in range(count):
+            for t in range(0, filled, LANES):
+                store(
+                    powers, t, LANES, read((x.address, x.itemsize), origin + i * x.row_stride + t, filled - t)
+                )
+            for t in range(filled):
+                values[np.uint64(t * SIDE + i)] = powers[np.uint64(t)]
+    unsafe = lanes(np.float32, 0.0) > 0
+    for t in range(depth):
+        for i in range(0, width, LANES):
+            if t >= filled:
+                value = lanes(np.float32, 0.0)
+            elif x.row_stride == 1:
+                value = read((x.address, x.itemsize), origin + t * x.k_stride + i, count - i)
+            else:
+                value = load(values, t * SIDE + i, LANES)
+            store(values, t * SIDE + i, LANES, value)
+            store(powers, t * SIDE + i, LANES, arithmetic.operand_power(value, x.lowest, x.highest))
+            unsafe = unsafe | ~(absolute(value) < SAFE) | ((absolute(value) < 1 / SAFE) & (value != 0))
+    return not any_lane(unsafe)
+
+
+@inline
+def _pack_scales(
+    scales: Any, x: Source, matrix: int, first: int, count: int, block: int, blocks: int
+) -> None:
+    source = pointer(x.scales, np.float32)
+    for i in range(count):
+        scales[i] = source[(matrix * x.rows + first + i) * blocks + min(block, blocks - 1)]
+
+
+@inline
+def _largest_product(zero: Any, a: Any, b: Any, i: int, j: int, start: int, stop: int) -> Any:
+    largest = zero
+    for t in range(start * SIDE, stop * SIDE, SIDE):
+        largest = maximum(like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES)), largest)
+    return widen(largest)
+
+
+@inline
+def _units(zero: Any, a: Any, b: Any, i: int, j: int, start: int, stop: int, factor: Any, step: Step) -> Any:
+    """A group's products, as a float64 count of units."""
+    if step.exact_groups:
+        total = zero
+        for t in range(start * SIDE, stop * SIDE, SIDE):
+            total = total + like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES))
+        return trunc(widen(total) * factor)
+    units, narrow = widen(zero), like(zero, factor)
+    narrow = where(narrow < np.inf, narrow, 0.0)  # it leaves float32 only when every product is zero
+    for chunk in range(start, stop, INT32_TERMS):
+        count = whole(zero)
+        for t in range(chunk * SIDE, min(chunk + INT32_TERMS, stop) * SIDE, SIDE):
+            count = count + whole(
+                like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES)) * narrow
+            )
+        units = units + count
+    return units
+
+
+@inline
+def _step(zero: Any, scratch: Any, height: int, width: int, start: int, step: Step, grid: Grid) -> None:
+    """One instruction for every sum of a tile, with products in the type of `zero`."""
+    a, a_powers, b, b_powers, a_scales, b_scales, sums, factors = scratch
+    for j in range(0, width, LANES):
+        for i in range(height):
+            largest, scale = arithmetic.sum_power(load(sums, i * SIDE + j, LANES), step, grid), 0
+            for t in range(start, start + step.terms, step.group):
+                power = _largest_product(zero, a_powers, b_powers, i, j, t, t + step.group)
+                if step.scales_inside:
+                    power = power * arithmetic.scale_power(broadcast(a_scales, scale + i), step)
+                    power = power * arithmetic.scale_power(load(b_scales, scale + j, LANES), step)
+                largest, scale = maximum(power, largest), scale + SIDE
+            store(factors, i * LANES, LANES, arithmetic.per_unit(largest, step))
+        for i in range(height):
+            total, per_unit = load(sums, i * SIDE + j, LANES), load(factors, i * LANES, LANES)
+            units, scale = trunc(widen(total) * per_unit), 0
+            for t in range(start, start + step.terms, step.group):
+                factor = per_unit
+                if step.scales_inside:
+                    factor = factor * broadcast(a_scales, scale + i) * load(b_scales, scale + j, LANES)
+                units, scale = units + _units(zero, a, b, i, j, t, t + step.group, factor, step), scale + SIDE
+            store(sums, i * SIDE + j, LANES, arithmetic.finish_step(units, per_unit, grid))
+
+
+@serial
+def _share(
+    task: int, tasks: int, a: Source, b: Source, out: Any, pairs: Any, k: int, step: Step, grid: Grid
+) -> None:
+    tall = SIDE if len(out) * ceil_div(b.rows, SIDE) >= 2 * tasks else min(SIDE, ceil_div(a.rows, tasks))
+    down, across = ceil_div(a.rows, tall), ceil_div(b.rows, SIDE)
+    depth, blocks = step.terms * ceil_div(PANEL, step.terms), ceil_div(k, step.scale_length)
+    # Rows start on cache lines.
+    memory = np.zeros(4 * depth * SIDE + LANES, np.float32)
+    aligned = -memory.ctypes.data % 64 // 4
+    panels = memory[aligned : aligned + 4 * depth * SIDE].reshape(4, -1)
+    scales, sums = (
+        np.ones((2, step.terms // step.group * SIDE), np.float32),
+        np.zeros((2, SIDE * SIDE), np.float32),
+    )
+    scratch = (
+        panels[0],
+        panels[1],
+        panels[2],
+        panels[3],
+        scales[0],
+        scales[1],
+        sums[0],
+        np.empty(SIDE * LANES),
+    )
+    running, result = sums[0], sums[1] if step.promote_every else sums[0]
+
+    first_tile, last_tile = share(task, tasks, len(out) * down * across)
+    for tile in range(first_tile, last_tile):
+        batch, left, top = tile // (down * across), tile // down % across * SIDE, tile % down * tall
+        height, width = min(tall, a.rows - top), min(SIDE, b.rows - left)
+        for i in range(height):
+            for j in range(width):
+                result[i * SIDE + j] = out[batch, top + i, left + j]
+        for panel in range(0, k, depth):
+            narrow = _pack(panels[:2], a, pairs[batch, 0], top, height, panel, depth, k)
+            narrow &= _pack(panels[2:], b, pairs[batch, 1], left, width, panel, depth, k)
+            for start in range(panel, min(panel + depth, k), step.terms):
+                done = start + step.terms
+                promoting = step.promote_every and (done % step.promote_every == 0 or done >= k)
+                if a.scales and (step.scales_inside or promoting):
+                    for g in range(step.terms // step.group):
+                        block = (start + g * step.group) // step.scale_length
+                        _pack_scales(scales[0, g * SIDE :], a, pairs[batch, 0], top, height, block, blocks)
+                        _pack_scales(scales[1, g * SIDE :], b, pairs[batch, 1], left, width, block, blocks)
+                if narrow and step.fits_float32:
+                    _step(lanes(np.float32, 0.0), scratch, height, width, start - panel, step, grid)
+                else:
+                    _step(lanes(np.float64, 0.0), scratch, height, width, start - panel, step, grid)
+                if promoting:
+                    _promote(result, running, scales, height, width, step)
+        for i in range(height):
+            for j in range(width):
+                out[batch, top + i, left + j] = result[i * SIDE + j]
+
+
+@inline
+def _promote(result: Any, running: Any, scales: Any, height: int, width: int, step: Step) -> None:
+    for i in range(height):
+        for j in range(i * SIDE, i * SIDE + width, LANES):
+            left = right = lanes(np.float32, 1.0)
+            if not step.scales_inside:
+                left, right = broadcast(scales, i), load(scales[1], j - i * SIDE, LANES)
+            store(
+                result,
+                j,
+                LANES,
+                arithmetic.promote(load(result, j, LANES), load(running, j, LANES), left, right),
+            )
+            store(running, j, LANES, lanes(np.float32, 0.0))
+
+
+@parallel
+def _product(tasks: int, a: Source, b: Source, out: Any, pairs: Any, k: int, step: Step, grid: Grid) -> None:
+    if tasks == 1:
+        _share(np.int64(0), tasks, a, b, out, pairs, k, step, grid)
+    else:
+        for task in prange(tasks):
+            _share(np.int64(task), tasks, a, b, out, pairs, k, step, grid)
+
+
+def _source(x: Operand) -> Source:
+    scales = 0 if x.scales is None else x.scales.data_ptr()
+    return Source(x.elements.data_ptr(), x.elements.itemsize, *x.geometry, scales, x.lowest, x.highest)
+
+
+def product(a: Operand, b: Operand, out: torch.Tensor, pairs: torch.Tensor, step: Step, grid: Grid) -> None:
+    k, sums = a.elements.shape[-1], out.numpy().reshape(-1, *out.shape[-2:])
+    _product(out.numel() * k // 4, _source(a), _source(b), sums, pairs.numpy(), k, step, grid)

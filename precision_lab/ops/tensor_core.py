@@ -1,0 +1,159 @@
+"""A product as a GPU's tensor cores compute it: which instruction runs, and where the scales enter."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .. import kernels
+from ..errors import Unsupported
+from ..formats import E4M3, FP16, FP32, Format
+from ..hardware import GPU, TensorCore
+from ..kernels.accumulation import Step
+from ..kernels.layout import Operand
+from .cast import cast
+from .problem import Problem
+from .quantize import Quantized
+from .scheme import Scheme, reciprocal
+
+_STORED_SCALES = {"e8m0_up": "e8m0", "e8m0_floor": "e8m0", "e4m3": "e4m3"}
+
+
+class Plan(NamedTuple):
+    core: TensorCore
+    step: Step
+    grid: kernels.Grid  # the accumulator's
+    blocked: tuple[bool, ...]  # for each operand, whether its scales change along K
+    description: str
+
+
+def _block_length(scheme: Scheme) -> int:
+    """The elements along K that share a scale, or 0 if all do."""
+    return max(scheme.block[1], 0) if scheme.block else 0
+
+
+def _choose_core(gpu: GPU, schemes: tuple[Scheme, Scheme], accumulate: Format, promoting: bool) -> TensorCore:
+    formats = " × ".join(str(scheme.format) for scheme in schemes)
+    cores = [core for core in gpu.cores if all(scheme.format in core.formats for scheme in schemes)]
+    if not cores:
+        known = "; ".join(dict.fromkeys(" and ".join(map(str, core.formats)) for core in gpu.cores))
+        raise Unsupported(f"{gpu} has no tensor core for {formats}. Its cores multiply: {known}.")
+    stored = {(_STORED_SCALES.get(str(scheme.scale)), _block_length(scheme)) for scheme in schemes}
+    inside = [core for core in cores if len(stored) == 1 and stored <= set(core.block_scales)]
+    if not inside and not promoting and (length := max(n if kind else 0 for kind, n in stored)):
+        raise Unsupported(
+            f"{gpu} has no instruction that applies the block scales of {schemes[0]} × {schemes[1]}. "
+            f"Pass promote_every={length} to apply them in float32 between instructions."
+        )
+    for core in inside or [core for core in cores if not core.block_scales]:
+        if any(accumulate == {"fp32": FP32, "fp16": FP16}[name] for name in core.accumulators):
+            return core
+    raise Unsupported(f"{gpu} cannot accumulate {schemes[0]} × {schemes[1]} in {accumulate}. Use 'fp32'.")
+
+
+@lru_cache(maxsize=256)
+def make_plan(
+    gpu: GPU, schemes: tuple[Scheme, Scheme], accumulate: Format, promote_every: int | None
+) -> Plan:
+    """How this GPU would run the product, or `Unsupported`."""
+    core = _choose_core(gpu, schemes, accumulate, promote_every is not None)
+    length = math.gcd(*map(_block_length, schemes))
+    if promote_every is None and not core.block_scales:
+        promote_every = length
+    if promote_every and (promote_every % core.terms or (not core.block_scales and length % promote_every)):
+        blocks = (
+            f" and divide the scales' blocks of {length} along K" if length and not core.block_scales else ""
+        )
+        raise Unsupported(
+            f"{gpu} adds {core.terms} products at once, so it cannot promote every {promote_every}. "
+            f"The interval must be a multiple of {core.terms}{blocks}."
+        )
+    if core.exact_group > 1:
+        fits_float32 = (
+            core.exact_group * math.prod(s.format.max / s.format.min_subnormal for s in schemes) < 2**24
+        )
+    else:
+        fits_float32 = core.fraction_bits <= 25
+    step = Step(
+        terms=core.terms,
+        group=core.group,
+        exact_groups=int(core.exact_group > 1),
+        units=2.0**core.fraction_bits,
+        fits_float32=int(fits_float32),
+        lowest_power=2.0 ** (core.lowest_exponent(accumulate) + 100),
+        scale_length=length or 1,
+        scales_inside=int(bool(core.block_scales)),
+        scale_min_normal=E4M3.min_normal if schemes[0].scale == "e4m3" else 0.0,
+        promote_every=promote_every or 0,
+    )
+    if accumulate == FP16:
+        grid = kernels.make_grid(FP16, "nearest_even", False)
+    else:
+        grid = kernels.make_grid(Format(8, core.sum_bits), "toward_zero", False)
+    promotion = f", promoted to fp32 every {promote_every}" if promote_every else ""
+    description = (
+        f"{gpu} tensor cores, {core.terms} products a step aligned to {core.fraction_bits} bits{promotion}"
+    )
+    return Plan(core, step, grid, tuple(_block_length(scheme) > 0 for scheme in schemes), description)
+
+
+def row_scales(q: Quantized) -> torch.Tensor:
+    """The scales with one row for each row of the tensor, and the tensor's batch axes."""
+    height, rows = q.block_shape[0], q.values.shape[:-1]
+    scales = q.scales if height == 1 else q.scales.repeat_interleave(height, 0)[: rows.numel()]
+    return scales.reshape(*rows, -1)
+
+
+def operands(problem: Problem, plan: Plan) -> list[Operand]:
+    """a and the transpose of b, as the instruction reads them."""
+    result = []
+    for side, scheme in enumerate(problem.schemes):
+        elements, scales = problem.elements(side), None
+        if plan.blocked[side]:
+            scales = row_scales(problem.quantized[side])
+            if repeats := _block_length(scheme) // plan.step.scale_length - 1:
+                scales = scales.repeat_interleave(repeats + 1, -1)
+            scales = scales[..., : -(-elements.shape[-1] // plan.step.scale_length)].contiguous()
+        elif any(plan.blocked):
+            blocks = -(-elements.shape[-1] // plan.step.scale_length)
+            scales = torch.ones(*elements.shape[:-1], blocks, dtype=torch.float32, device=elements.device)
+        powers = (1.0, 1.0) if plan.step.exact_groups else (scheme.format.min_normal, 2.0**127)
+        result.append(Operand(elements, scales, *powers))
+    return result
+
+
+def _final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
+    """The product of the scales that do not change along K, which is applied once, at the end."""
+    if problem.is_plain:
+        return None
+    left, right = problem.quantized
+    factors: list[torch.Tensor | float] = []
+    if left.scheme.scale == right.scheme.scale == "e4m3":  # in the order of Transformer Engine's kernel
+        ranges = math.prod(q.scheme.format.max * E4M3.max for q in (left, right))
+        with np.errstate(all="ignore"):
+            factors.append(
+                float(np.float32(left.stats.amax) * right.stats.amax * np.float32(reciprocal(ranges)))
+            )
+    else:
+        factors += [q.tensor_scale for q in (left, right) if q.scheme.scale == "e4m3"]
+    for q, blocked in zip((left, right), plan.blocked, strict=True):
+        if not blocked:
+            scales = q.scales if q.scales.numel() == 1 else row_scales(q)
+            factors.append(scales if q is left else scales.mT)
+    return math.prod(factors[1:], start=factors[0]) if factors else None  # type: ignore[type-var]
+
+
+def tensor_core_product(problem: Problem, plan: Plan) -> torch.Tensor:
+    """The accumulator, in float32. c is where it starts, unless a scale has to be applied first."""
+    total, c = problem.a.new_zeros(problem.matrix_shape, dtype=torch.float32), problem.c
+    if not total.numel() or not problem.a.shape[-1]:
+        return total if c is None else total + c.float()
+    scale = _final_scale(problem, plan)
+    if c is not None and scale is None:
+        total.copy_(c if plan.step.promote_every else cast(c, problem.accumulate))
+    total = kernels.tensor_core_product(*operands(problem, plan), total, plan.step, plan.grid)
+    if scale is not None:
+        total = total * scale if c is None else total * scale + c.float()
+    return total

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .backends import gemm
+from .backends import gemm, quantize
 from .errors import Unsupported
 from .formats import FORMATS, Format, get_format
 from .hardware import GPU, GPUS, TensorCore
@@ -11,7 +11,7 @@ from .ops.cast import cast
 from .ops.delayed import DelayedScaler
 from .ops.gemm import Gemm
 from .ops.inputs import cast_inputs
-from .ops.quantize import Quantized, quantize
+from .ops.quantize import Quantized
 from .ops.scheme import SCHEMES, Scheme, get_scheme
 
 if TYPE_CHECKING:

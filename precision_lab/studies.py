@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch.nn.functional import pad
 
-from .backends import gemm
+from .backends import gemm, quantize
 from .errors import require_choice
 from .ops.delayed import DelayedScaler
-from .ops.quantize import Quantized, quantize
+from .ops.quantize import Quantized
 from .ops.scheme import SCHEMES, SchemeLike, get_scheme
 from .samples import synthetic
 

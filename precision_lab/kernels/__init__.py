@@ -140,3 +140,8 @@ def tensor_core_product(a: Operand, b: Operand, start: torch.Tensor, step: Step,
         return tensor_core_product(b, a, start.mT.contiguous(), step, grid).mT.contiguous()
     _driver(start, "tensor_core").product(a, b, start, batch_pairs(a.elements, b.elements), step, grid)
     return start
+
+
+def measure(x: torch.Tensor, elements: torch.Tensor, values: torch.Tensor, grid: Grid) -> Any:
+    """`Totals` for a quantisation that another library did."""
+    return _driver(x, "tally").measure(*(y.float().contiguous() for y in (x, elements, values)), grid)

@@ -35,7 +35,7 @@ def add_product(total: Lanes, a: Lanes, b: Lanes, grid: Grid) -> Lanes:
 
 
 def operand_power(x: Lanes, lowest: Lanes, highest: Lanes) -> Lanes:
-    """The power of two that x is aligned by. A subnormal counts as the smallest normal; zero takes no part."""
+    """The power of two that aligns x. A subnormal counts as the smallest normal; zero takes no part."""
     return where(x == 0, x * x, minimum(maximum(binade(x), lowest), highest))
 
 

@@ -54,12 +54,22 @@ class DelayedScaler(Displayed):
 
         Transformer Engine records their amax. Without that, the next scale is also the old weights'.
         """
-        decode = reciprocal(self.encode_scale)
-        scheme = Scheme(self.format, scale=decode, saturate=True)
-        q = quantize_by_rule(weights, scheme, ScaleRule(FIXED, decode, self.encode_scale), None)
+        q = quantize_by_rule(weights, self.scheme, self.rule, None)
         if record_amax:
-            self._history[0] = max(self._history[0], q.stats.amax)
+            self.record_amax(q.stats.amax)
         return q
+
+    @property
+    def rule(self) -> ScaleRule:
+        return ScaleRule(FIXED, reciprocal(self.encode_scale), self.encode_scale)
+
+    @property
+    def scheme(self) -> Scheme:
+        """The fixed scale of this step."""
+        return Scheme(self.format, scale=self.rule.factor, saturate=True)
+
+    def record_amax(self, amax: float) -> None:
+        self._history[0] = max(self._history[0], amax)
 
     def update(self) -> None:
         """Ends the step. A step with an amax of 0 changes nothing, and an infinite amax keeps the scale."""

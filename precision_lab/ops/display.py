@@ -9,6 +9,13 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if fraction < 9.995 else f"{100 * fraction:,.0f}%"
 
 
+def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Indented lines with their columns lined up."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 class Displayed:
     """A result that shows as a title over a table, in a terminal and in a notebook."""
 
@@ -19,10 +26,7 @@ class Displayed:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        rows = list(self._rows())
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([self._title(), *lines])
+        return "\n".join([self._title(), *aligned(self._rows())])
 
     def _repr_html_(self) -> str:
         cells = (

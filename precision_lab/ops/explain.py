@@ -80,7 +80,7 @@ def explain(q: Any, index: Any) -> Explanation:
         noise = np.array(flat).astype(np.int32), *kernels.seed_key(q.seed)
         element = arithmetic.round_to_grid(scaled, scheme.grid, *noise)
     stored = float(q._elements[index]), float(q.scales[down, across])
-    if not np.array_equal((element, decode), stored, equal_nan=True):
+    if q.backend == "emulated" and not np.array_equal((element, decode), stored, equal_nan=True):
         raise RuntimeError("The input has been changed in place since it was quantised. Quantise it again.")
 
     value = float(q.values[index])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -11,11 +11,13 @@ from .. import kernels
 from ..formats import FP32, Format
 from .cast import cast, resolve_saturate
 from .display import Displayed, percent
+from .explain_step import StepExplanation, explain_step
 from .fp32 import fp32_matmul
 from .problem import Problem
 from .quantize import Quantized
 from .stats import amax, decibels, norm, relative
 from .tensor_core import make_plan, tensor_core_product
+from .timing import milliseconds
 
 
 @dataclass(repr=False)
@@ -59,6 +61,7 @@ class Gemm(Displayed):
     _problem: Problem
     _output: torch.Tensor
     _accumulator: Callable[[], torch.Tensor]  # a real kernel with a narrow output has to run again to show it
+    _run: Callable[[], object]
 
     @cached_property
     def values(self) -> torch.Tensor:
@@ -76,6 +79,15 @@ class Gemm(Displayed):
         """a @ b + c in float64. It is computed when first read."""
         self._problem.require_unchanged()
         return self._in_float64(self._problem.a, self._problem.b)
+
+    def explain(self, index: tuple[int, int], step: int = -1) -> StepExplanation:
+        """One step of the tensor core that computes this entry, with what each term loses."""
+        self._problem.require_unchanged()
+        return explain_step(self._problem, index, step)
+
+    def milliseconds(self) -> float:
+        """The time of the matrix kernel, found by running it again."""
+        return milliseconds(self._run, self._output.device)
 
     def _in_float64(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         product, c = a.double() @ b.double(), self._problem.c
@@ -124,28 +136,26 @@ def round_output(accumulator: torch.Tensor, format: Format) -> torch.Tensor:
     return accumulator if format == FP32 else cast(accumulator, format)
 
 
+def _dequantised_product(problem: Problem) -> torch.Tensor:
+    left, right = problem.quantized
+    a, b, c, format = left.values, right.values.mT, problem.c, problem.accumulate
+    if format == FP32:
+        return fp32_matmul(a, b) if c is None else fp32_matmul(a, b).add_(c.float())
+    total = a.new_zeros(problem.matrix_shape) if c is None else cast(c, format).float().contiguous()
+    kernels.narrow_matmul(
+        a, b, total, kernels.make_grid(format, "nearest_even", resolve_saturate(format, None))
+    )
+    return total
+
+
 def emulate_gemm(problem: Problem) -> Gemm:
     """The product as a GPU's tensor cores would compute it, or else that of the dequantised operands."""
+    run, kernel = partial(_dequantised_product, problem), "float32 matmul of the quantised values"
     if problem.gpu:
         plan = make_plan(problem.gpu, problem.schemes, problem.accumulate, problem.promote_every)
-        problem.snapshot()
-        total = tensor_core_product(problem, plan)
-        return Gemm("emulated", plan.description, problem, round_output(total, problem.out), lambda: total)
+        run, kernel = partial(tensor_core_product, problem, plan), plan.description
+    elif problem.accumulate != FP32:
+        kernel = f"a sum that is rounded to {problem.accumulate} after every product"
     problem.snapshot()
-    left, right = problem.quantized
-    a, b, format = left.values, right.values.mT, problem.accumulate
-    if format == FP32:
-        total, kernel = fp32_matmul(a, b), "float32 matmul of the quantised values"
-        if problem.c is not None:
-            total += problem.c.float()
-    else:
-        total = (
-            a.new_zeros(problem.matrix_shape)
-            if problem.c is None
-            else cast(problem.c, format).float().contiguous()
-        )
-        kernels.narrow_matmul(
-            a, b, total, kernels.make_grid(format, "nearest_even", resolve_saturate(format, None))
-        )
-        kernel = f"{kernels.driver_name(a.device)} loop that rounds to {format} after every product"
-    return Gemm("emulated", kernel, problem, round_output(total, problem.out), lambda: total)
+    total = run()
+    return Gemm("emulated", kernel, problem, round_output(total, problem.out), lambda: total, run)

@@ -10,10 +10,12 @@ from ..errors import require_integer
 from ..formats import E5M2, FormatLike, get_format
 from ..hardware import GPU, get_gpu
 from .cast import cast, require_float_tensor
-from .quantize import Quantized, quantize
+from .delayed import DelayedScaler
+from .quantize import Quantized, quantize_by_rule
 from .scheme import Scheme, SchemeLike, get_scheme
 
-Inputs = SchemeLike | tuple[SchemeLike, SchemeLike]
+Input = SchemeLike | DelayedScaler
+Inputs = SchemeLike | tuple[Input, Input]
 
 
 class Problem:
@@ -32,8 +34,15 @@ class Problem:
         seed: int | None,
     ) -> None:
         a, b = require_float_tensor(a, "a").detach(), require_float_tensor(b, "b").detach()
-        left, right = _scheme_pair(inputs)
+        pair = _as_pair(inputs)
+        self._scalers = [x if isinstance(x, DelayedScaler) else None for x in pair]
+        left, right = _checked(*(x.scheme if isinstance(x, DelayedScaler) else get_scheme(x) for x in pair))
         self.schemes = _as_stored(left, a), _as_stored(right, b)
+        self.rules = [
+            (scaler or scheme).rule for scaler, scheme in zip(self._scalers, self.schemes, strict=True)
+        ]
+        self.quantizer = quantize_by_rule  # a backend may put its own here, and the amaxes that it saw below
+        self.amaxes: list[float] = []
         self.gpu = None if hardware is None else get_gpu(hardware)
         self.promote_every = (
             None if promote_every is None else require_integer("promote_every", promote_every, 1)
@@ -86,20 +95,24 @@ class Problem:
         return all(scheme.scale == 1 and not scheme.hadamard for scheme in self.schemes)
 
     def elements(self, side: int) -> torch.Tensor:
-        """The stored numbers of a (side 0) or of the transpose of b (side 1), dense, in float32 or bfloat16."""
-        if not self.is_plain:
-            return self.quantized[side]._elements
+        """The stored numbers of a (side 0) or of b's transpose (side 1), dense, in float32 or bfloat16."""
         x, scheme = self.b.mT if side else self.a, self.schemes[side]
-        if x.mT.is_contiguous() and scheme.rounding != "stochastic":  # batches too can stay as they lie
+        if not self.is_plain or scheme.rounding == "stochastic":
+            return self.quantized[side]._elements
+        if x.mT.is_contiguous():  # batches too can stay as they lie
             return cast(x.mT, scheme.format, scheme.rounding, scheme.saturate).float().mT
-        return cast(x, scheme.format, scheme.rounding, scheme.saturate, self.seeds[side]).float()
+        return cast(x, scheme.format, scheme.rounding, scheme.saturate).float()
 
     @cached_property
     def quantized(self) -> tuple[Quantized, Quantized]:
         """a and the transpose of b, so that blocks run along K in both."""
-        return quantize(self.a, self.schemes[0], self.seeds[0]), quantize(
-            self.b.mT, self.schemes[1], self.seeds[1]
-        )
+        left, right = map(self.quantizer, (self.a, self.b.mT), self.schemes, self.rules, self.seeds)
+        return left, right
+
+    def record_amaxes(self) -> None:
+        for side, scaler in enumerate(self._scalers):
+            if scaler:
+                scaler.record_amax(self.amaxes[side] if self.amaxes else self.quantized[side].stats.amax)
 
 
 def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -109,11 +122,16 @@ def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ..
         return None
 
 
-def _scheme_pair(inputs: Inputs) -> tuple[Scheme, Scheme]:
+def _as_pair(inputs: Inputs) -> tuple[Input, Input]:
+    if isinstance(inputs, DelayedScaler):
+        raise ValueError("Each operand needs a DelayedScaler of its own. Pass a pair.")
     pair = inputs if isinstance(inputs, tuple | list) else (inputs, inputs)
     if len(pair) != 2:
         raise ValueError(f"inputs must be one format or scheme, or a pair, not {len(pair)} of them.")
-    left, right = map(get_scheme, pair)
+    return pair
+
+
+def _checked(left: Scheme, right: Scheme) -> tuple[Scheme, Scheme]:
     if left.hadamard != right.hadamard or left.rotates_columns or right.rotates_columns:
         raise ValueError("A Hadamard transform cancels in a product only if both operands have it along K.")
     return left, right

@@ -15,7 +15,7 @@ from .cast import cast, require_float_tensor, resolve_seed
 from .display import Displayed
 from .explain import Explanation, explain
 from .hadamard import rotate
-from .scheme import Scheme, SchemeLike, get_scheme
+from .scheme import Scheme
 from .stats import QuantizeStats, amax
 
 
@@ -122,18 +122,3 @@ def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, s
     seed = resolve_seed(scheme.rounding, seed)
     values, elements, scales, totals = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed)
     return Quantized(scheme, x, values, scales, seed, rule, elements, totals)
-
-
-def quantize(x: torch.Tensor, scheme: SchemeLike, seed: int | None = None) -> Quantized:
-    """x scaled, rounded and scaled back, with statistics from the same pass.
-
-    `scheme` is a `Scheme`, a preset (fp8, fp8_rowwise, fp8_block, mxfp8, mxfp4, nvfp4), or a format for a
-    plain cast. Every step is one float32 operation, in Transformer Engine's order; float64 input is rounded
-    to float32 first. A NaN stays NaN, is counted, and takes no part in any amax. The result is detached.
-
-    >>> q = quantize(torch.tensor([[1.0, 2.6, 896.0]]), "fp8")
-    >>> q.scales.tolist(), q.elements.tolist(), q.values.tolist()
-    ([[2.0]], [[0.5, 1.25, 448.0]], [[1.0, 2.5, 896.0]])
-    """
-    scheme = get_scheme(scheme)
-    return quantize_by_rule(x, scheme, scheme.rule, seed)

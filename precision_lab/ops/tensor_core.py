@@ -124,7 +124,7 @@ def operands(problem: Problem, plan: Plan) -> list[Operand]:
     return result
 
 
-def _final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
+def final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
     """The product of the scales that do not change along K, which is applied once, at the end."""
     if problem.is_plain:
         return None
@@ -142,18 +142,25 @@ def _final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
         if not blocked:
             scales = q.scales if q.scales.numel() == 1 else row_scales(q)
             factors.append(scales if q is left else scales.mT)
-    return math.prod(factors[1:], start=factors[0]) if factors else None  # type: ignore[type-var]
+    return math.prod(factors[1:], start=factors[0]) if factors else None
+
+
+def starting_sum(problem: Problem, plan: Plan, scale: torch.Tensor | float | None) -> torch.Tensor:
+    """c, unless a final scale has to be applied before c is added."""
+    total = problem.a.new_zeros(problem.matrix_shape, dtype=torch.float32)
+    if problem.c is not None and scale is None:
+        total.copy_(problem.c if plan.step.promote_every else cast(problem.c, problem.accumulate))
+    return total
 
 
 def tensor_core_product(problem: Problem, plan: Plan) -> torch.Tensor:
-    """The accumulator, in float32. c is where it starts, unless a scale has to be applied first."""
-    total, c = problem.a.new_zeros(problem.matrix_shape, dtype=torch.float32), problem.c
-    if not total.numel() or not problem.a.shape[-1]:
-        return total if c is None else total + c.float()
-    scale = _final_scale(problem, plan)
-    if c is not None and scale is None:
-        total.copy_(c if plan.step.promote_every else cast(c, problem.accumulate))
-    total = kernels.tensor_core_product(*operands(problem, plan), total, plan.step, plan.grid)
+    """The accumulator, in float32."""
+    if not problem.a.numel() or not problem.b.numel():
+        return starting_sum(problem, plan, None)
+    scale = final_scale(problem, plan)
+    total = starting_sum(problem, plan, scale)
+    left, right = operands(problem, plan)
+    total = kernels.tensor_core_product(left, right, total, plan.step, plan.grid)
     if scale is not None:
-        total = total * scale if c is None else total * scale + c.float()
+        total = total * scale if problem.c is None else total * scale + problem.c.float()
     return total

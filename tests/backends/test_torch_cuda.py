@@ -2,48 +2,15 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from stand_ins import aten, cuda_stand_in, read_flags
 
 import precision_lab as lab
-from precision_lab import backends
-from precision_lab.backends import torch_cuda
 from precision_lab.ops import fp32
-
-aten, FLAGS = torch.ops.aten, torch.backends.cuda.matmul
-
-
-def read_flags():
-    names = "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"
-    return {name: getattr(FLAGS, name) for name in (*names, "allow_fp16_accumulation", "fp32_precision")}
-
-
-class StandIn(TorchDispatchMode):
-    """Records each matrix kernel with the flags it saw, and supplies the two that the CPU lacks."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.capability = [], (9, 0)
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket in (aten.mm, aten.bmm, aten._scaled_mm):
-            self.calls.append((op, args[0].dtype, read_flags()))
-        if op in (aten.mm.dtype, aten.bmm.dtype):
-            assert args[0].dtype == args[1].dtype and args[2] == torch.float32
-            return args[0].float() @ args[1].float()
-        if op == aten._scaled_mm.default:
-            a, b = args[:2]
-            assert a.is_contiguous() and b.T.is_contiguous() and b.shape[0] % 16 == b.shape[1] % 16 == 0
-        return op(*args, **(kwargs or {}))
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
-    mode = StandIn()
-    monkeypatch.setattr(torch_cuda, "on_cuda", lambda x: True)
-    monkeypatch.setattr(backends, "on_cuda", lambda x: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: mode.capability)
-    monkeypatch.setitem(fp32.FLAG_OWNERS, "cpu", FLAGS)
-    with mode:
+def stand_in():
+    with cuda_stand_in() as mode:
         yield mode
 
 
@@ -132,3 +99,28 @@ def test_statistics_refuse_operands_changed_since(stand_in):
     x.add_(1)
     with pytest.raises(RuntimeError, match="changed in place"):
         _ = g.stats
+
+
+@pytest.mark.parametrize(
+    ("settings", "fast"),
+    [({}, False), ({"hardware": "h100"}, True), ({"hardware": "h100", "promote_every": 128}, False)],
+)
+def test_promotion_chooses_fast_accumulation(settings, fast, stand_in):
+    lab.gemm(torch.randn(16, 16), torch.randn(16, 16), inputs="fp8", backend="torch", **settings)
+    [(_, arguments, _)] = stand_in.calls
+    assert (len(arguments) == 8 and arguments[7]) == fast
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"hardware": "a100"}, "is no a100"),
+        ({"hardware": "h100", "promote_every": 128}, "only promote_every=None"),
+        ({"hardware": "h100", "inputs": "fp8", "promote_every": 64}, "only promote_every=128 or None"),
+    ],
+)
+def test_a_real_kernel_refuses_hardware_that_it_is_not(settings, reason, stand_in):
+    x = torch.randn(16, 16)
+    assert lab.gemm(x, x, **settings).backend == "emulated"
+    with pytest.raises(lab.Unsupported, match=reason):
+        lab.gemm(x, x, backend="torch", **settings)

@@ -19,7 +19,14 @@ def compiled():
 
 
 def test_every_kernel_compiles_for_sm90(compiled):
-    assert {name for name, _, _ in compiled["kernels"]} == {"_cast", "_amax", "_quantize", "_narrow"}
+    assert {name for name, _, _ in compiled["kernels"]} == {
+        "_cast",
+        "_amax",
+        "_quantize",
+        "_narrow",
+        "_product",
+        "_measure",
+    }
     assert all(".target sm_90" in ptx and cubin_bytes > 0 for _, ptx, cubin_bytes in compiled["kernels"])
 
 

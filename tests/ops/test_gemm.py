@@ -129,3 +129,17 @@ def test_autocast_and_matmul_precision_change_nothing():
 def test_bad_input_names_the_cause(arguments, message):
     with pytest.raises((TypeError, ValueError, lab.Unsupported), match=message):
         lab.gemm(**{"a": torch.ones(2, 2), "b": torch.ones(2, 2)} | arguments)
+
+
+@pytest.mark.parametrize("hardware", [None, "b200"])
+def test_delayed_scalers_scale_the_operands_and_record_their_amax(hardware):
+    a, b, scalers = (
+        torch.randn(8, 64) * 1e-4,
+        torch.randn(64, 8) * 1e4,
+        (lab.DelayedScaler(), lab.DelayedScaler()),
+    )
+    assert lab.gemm(a, b, inputs=scalers, hardware=hardware).stats.rel_error > 0.9
+    for scaler in scalers:
+        scaler.update()
+    current = lab.gemm(a, b, inputs="fp8", hardware=hardware)
+    assert torch.equal(lab.gemm(a, b, inputs=scalers, hardware=hardware).values, current.values)

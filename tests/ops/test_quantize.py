@@ -10,6 +10,7 @@ import torch
 from oracles import INFO, assert_same_bits, numpy
 
 import precision_lab as lab
+from precision_lab import kernels
 
 BLOCKS = [None, (1, -1), (-1, 1), (1, 16), (1, 32), (32, 1), (1, 128), (16, 16), (128, 128), (3, 5), (7, -1)]
 RULES = ["fp32", "pow2", "e8m0_up", "e8m0_floor", "e4m3"]
@@ -252,3 +253,12 @@ for y, scheme in cases:
 """
     ratios = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert all(1 < float(ratio) < 3 for ratio in ratios.split()), ratios
+
+
+def test_another_librarys_result_gets_the_same_statistics(device):
+    x = heavy_tailed(90, 100).to(device)
+    x[3, 3] = math.nan
+    q = lab.quantize(x, "nvfp4")
+    assert kernels.measure(x, q.elements, q.values, q.scheme.grid).tolist() == pytest.approx(
+        q._totals.tolist(), rel=1e-4
+    )

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import mma_sim
@@ -236,3 +237,28 @@ def test_a_gpu_of_ones_own(device):
 def test_what_a_gpu_cannot_do_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         lab.gemm(torch.ones(2, 2), torch.ones(2, 2), **settings)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "inputs", "every"),
+    [
+        ("h100", "e4m3", None),
+        ("h100", "fp8_block", 64),
+        ("v100", "fp16", None),
+        ("b200", "mxfp8", None),
+        ("b200", "nvfp4", None),
+    ],
+)
+def test_each_explained_step_hands_its_result_to_the_next(gpu, inputs, every):
+    g = lab.gemm(
+        torch.randn(3, 200), torch.randn(200, 4), torch.ones(()), inputs, hardware=gpu, promote_every=every
+    )
+    last = g.explain((2, 1))
+    steps = [g.explain((2, 1), n) for n in range(last.first // g.explain((0, 0), 1).first + 1)]
+    for before, step in itertools.pairwise(steps):
+        assert step.terms[0] == (0 if every and step.first % every == 0 else before.result)
+        assert all(
+            0 <= abs(exact) - abs(kept) < step.unit for exact, kept in zip(step.terms, step.kept, strict=True)
+        )
+    if inputs in ("e4m3", "fp16", "mxfp8"):  # no scale follows
+        assert last.result == g.values[2, 1]

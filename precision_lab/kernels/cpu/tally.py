@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..arithmetic import Grid
 from . import arithmetic
-from .memory import Memory, read
+from .memory import Memory, memory, read
 from .simd import (
     LANES,
     any_lane,
@@ -15,7 +16,7 @@ from .simd import (
     lanes,
     prefetch,
 )
-from .threads import inline, serial
+from .threads import compiled, inline, serial
 
 TILE = 1 << 14  # elements; a tile is read twice and should still be in cache the second time
 RUN = 1 << 11  # elements that are summed in float32, about, before the sum moves to float64
@@ -58,3 +59,15 @@ def tally_run(
             exact, read(elements, i, stop - i), value, grid, counts, wide_sums
         )
     _add_up(totals, counts + special, wide_sums, lane_max(amax))
+
+
+@compiled
+def _measure(x: Memory, elements: Memory, values: Memory, size: int, grid: Grid) -> Any:
+    totals = np.zeros(TOTALS)
+    for start in range(0, size, RUN):
+        tally_run(totals, x, elements, values, start, min(start + RUN, size), grid)
+    return totals
+
+
+def measure(x: torch.Tensor, elements: torch.Tensor, values: torch.Tensor, grid: Grid) -> Any:
+    return _measure(memory(x), memory(elements), memory(values), x.numel(), grid)

@@ -48,14 +48,19 @@ def _pool_size() -> int:
     return int(numba.config.NUMBA_NUM_THREADS)
 
 
+def compiled(function: Any, **options: Any) -> Any:
+    """A kernel that Python calls, cached on disk."""
+    function.__qualname__ += _VERSION
+    return numba.njit(nogil=True, cache=True, **_OPTIONS, **options)(function)
+
+
 def parallel(function: Any) -> Callable[..., Any]:
-    """Compiles `function(tasks, *arguments)`, with a disk cache, into `run(work, *arguments)`.
+    """Compiles `function(tasks, *arguments)` into `run(work, *arguments)`.
 
     The function must stay out of `prange` when `tasks` is 1.
     """
-    function.__qualname__ += _VERSION
     only_prange = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy"), False)
-    kernel = numba.njit(parallel=only_prange, nogil=True, cache=True, **_OPTIONS)(function)
+    kernel = compiled(function, parallel=only_prange)
 
     def run(work: int, *arguments: Any) -> Any:
         pool_size = _pool_size()

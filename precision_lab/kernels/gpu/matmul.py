@@ -27,7 +27,7 @@ def output_tile(m: Lanes, n: Lanes, side: tl.constexpr) -> Lanes:
 
 @triton.jit
 def _narrow(
-    a: Lanes, b: Lanes, out: Lanes, pairs: Lanes, m: int, n: int, k: int, grid: Grid, side: tl.constexpr
+    a: Lanes, b: Lanes, out: Lanes, pairs: Lanes, m: Lanes, n: Lanes, k: Lanes, grid: Grid, side: tl.constexpr
 ) -> None:
     batch, row, column, offset, inside = output_tile(m, n, side)
     a += (tl.load(pairs + 2 * batch) * m + row) * k

@@ -10,6 +10,7 @@ from ..arithmetic import FIXED, TWO_LEVEL, Grid, ScaleRule
 from ..layout import Layout, Pair
 from . import TILE, arithmetic, launch, raw, read
 from .primitives import Lanes, bits, like
+from .tally import empty_totals, merged, tally_tile
 
 LARGEST_TILE = 1 << 14  # a block up to this size is read only once
 
@@ -80,22 +81,6 @@ def _block_amaxes(x: torch.Tensor, layout: Layout, block: Pair) -> torch.Tensor:
     return amaxes.view(torch.float32)
 
 
-@triton.jit
-def _tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, zero: Lanes, totals: Lanes) -> Lanes:
-    none = tl.zeros(x.shape, tl.int32)
-    counts, sums = arithmetic.tally(
-        x, element, value, grid, (none, none, none), (zero, zero, zero, zero, zero)
-    )
-    for k in tl.static_range(3):
-        tl.store(totals + k, tl.sum(counts[k]))
-    squares = tl.zeros((), zero.dtype)
-    for k in tl.static_range(5):
-        total = tl.sum(sums[k])
-        tl.store(totals + 5 + k, total)
-        squares += tl.abs(total)
-    return squares
-
-
 @triton.jit(do_not_specialize=["key_low", "key_high"])
 def _quantize(
     x: Lanes,
@@ -118,10 +103,7 @@ def _quantize(
     row, column, inside, place, has_scale = _tile(layout, down, across, shape)
     offset = row * layout.columns + column
     exact = read(x + offset, inside)
-    amax = _tile_amaxes(exact)
-    tile_amax = tl.max(amax)
-    if amaxes is not None:
-        amax = tl.load(amaxes + place, has_scale, 0.0)
+    amax = _tile_amaxes(exact) if amaxes is None else tl.load(amaxes + place, has_scale, 0.0)
     whole_amax = tl.zeros((), tl.float32) if tensor_amax is None else tl.load(tensor_amax)
 
     encode, decode = arithmetic.derive_scales(amax, whole_amax, rule, grid, e4m3)
@@ -133,18 +115,7 @@ def _quantize(
     tl.store(
         elements + offset, bits(element) >> 16 if elements.dtype.element_ty == tl.int16 else element, inside
     )
-
-    totals += tl.program_id(0).to(tl.int64) * 11
-    tl.store(totals + 10, tile_amax)
-    value = tl.where(inside, value, 0.0)
-    if not arithmetic.float32_suffices(
-        tile_amax, _tally(exact, element, value, grid, like(exact, 0.0), totals)
-    ):
-        none = tl.zeros(exact.shape, tl.int32)
-        exact, value, special = arithmetic.set_aside(exact, value, (none, none))
-        tl.store(totals + 3, tl.sum(special[0]))
-        tl.store(totals + 4, tl.sum(special[1]))
-        _tally(exact, element, value, grid, tl.zeros(exact.shape, tl.float64), totals)
+    tally_tile(exact, element, value, inside, grid, totals)
 
 
 def quantize(
@@ -165,10 +136,10 @@ def quantize(
         amaxes = _block_amaxes(x, layout, block)
     if rule.kind == TWO_LEVEL:
         tensor_amax = _block_amaxes(x, layout.flat, layout.flat[:2])
-    totals = x.new_zeros(down.programs * across.programs, 11, dtype=torch.float64)
+    totals = empty_totals(x, down.programs * across.programs)
     tensors = raw(x), values, raw(elements), scales, totals, amaxes, tensor_amax
     warps = 4 * max(torch.Size(shape).numel() // TILE, 1)
     launch(
         _quantize, len(totals), *tensors, layout, down, across, rule, grid, e4m3, *key, shape, num_warps=warps
     )
-    return torch.cat([totals[:, :-1].sum(0), totals[:, -1:].amax(0)])
+    return merged(totals)

@@ -14,7 +14,7 @@ from .primitives import Lanes, like, maximum, trunc, widen
 
 @triton.jit
 def _element(x: Lanes, t: Lanes, k: Lanes) -> Lanes:
-    """x is (pointers to its rows, which rows exist, the stride along K, the limits of a power, its scales)."""
+    """x is what `_rows` gives: row pointers, their mask, K's stride, a power's two limits, and scales."""
     return read(x[0] + t * x[2], x[1] & (t < k))
 
 
@@ -69,7 +69,7 @@ def _product(
     b: Lanes,
     b_scales: Lanes,
     b_settings: Lanes,
-    k: int,
+    k: Lanes,
     step: Step,
     grid: Grid,
     scaled: tl.constexpr,

@@ -1,0 +1,57 @@
+"""What a real card can do, and how a request's `hardware` and `promote_every` apply to it."""
+
+import torch
+
+from ..errors import Unsupported
+from ..hardware import GPU, GPUS
+from ..ops.problem import Problem
+
+SPLIT_INTERVAL = 128  # how often the emulation promotes to stand for cuBLAS's split accumulator
+
+
+def on_cuda(x: torch.Tensor) -> bool:
+    return x.is_cuda
+
+
+def require_cuda(x: torch.Tensor) -> None:
+    if not on_cuda(x):
+        raise Unsupported("its kernels need CUDA tensors")
+    if torch.version.hip:
+        raise Unsupported("it knows only NVIDIA's kernels")
+    if not x.numel():
+        raise Unsupported("an empty tensor runs no kernel")
+
+
+def require_capability(device: torch.device, lowest: tuple[int, int], what: str) -> None:
+    found = torch.cuda.get_device_capability(device)
+    if found < lowest:
+        raise Unsupported(
+            f"{what} needs compute capability {lowest[0]}.{lowest[1]}, not {found[0]}.{found[1]}"
+        )
+
+
+def attached_gpu(device: torch.device) -> GPU | None:
+    """The model of this card, if there is one."""
+    capability = torch.cuda.get_device_capability(device)
+    return next((gpu for gpu in GPUS.values() if capability in gpu.capabilities), None)
+
+
+def split_accumulator(problem: Problem, choices: tuple[bool, ...]) -> bool:
+    """Whether the real kernel should use its split accumulator. Without `hardware` it is the first choice."""
+    if problem.gpu is None:
+        return choices[0]
+    capability = torch.cuda.get_device_capability(problem.a.device)
+    if capability not in problem.gpu.capabilities:
+        raise Unsupported(
+            f"the card has compute capability {capability[0]}.{capability[1]}, and is no {problem.gpu}"
+        )
+    if capability >= (10, 0):  # its accumulator needs no promotion, and the switch does nothing
+        if problem.promote_every is None:
+            return choices[0]
+        choices = (False,)
+    intervals = {SPLIT_INTERVAL if split else None: split for split in choices}
+    if choices == (True,):  # the emulation also promotes at each block unasked
+        intervals[None] = True
+    if problem.promote_every not in intervals:
+        raise Unsupported(f"this kernel takes only promote_every={' or '.join(map(str, intervals))}")
+    return intervals[problem.promote_every]

@@ -1,0 +1,117 @@
+"""`quantize` through Transformer Engine's quantizers."""
+
+from typing import Any
+
+import torch
+
+from ... import kernels
+from ...errors import Unsupported
+from ...formats import BF16, E4M3, E5M2, FORMATS
+from ...ops.cast import cast, require_float_tensor
+from ...ops.hadamard import rotate
+from ...ops.quantize import Quantized
+from ...ops.scheme import Scheme
+from ..device import require_cuda
+from .library import load, require_shape
+
+_E2M1_CODES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+
+
+def kind_of(scheme: Scheme) -> str:
+    """Which of Transformer Engine's kinds of scaling this scheme is."""
+    block, scale = scheme.block, scheme.scale
+    if scheme.format == FORMATS["e2m1"] and scale == "e4m3" and block in ((1, 16), (16, 16)):
+        if scheme.rounding in ("nearest_even", "stochastic") and not (scheme.hadamard and block[0] > 1):
+            return "nvfp4"
+    elif (
+        scheme.format in (E4M3, E5M2)
+        and scheme.rounding == "nearest_even"
+        and scheme.saturate
+        and not scheme.hadamard
+    ):
+        if not isinstance(scale, str):
+            return "delayed"
+        if scale in ("fp32", "pow2") and block in (None, (1, 128), (128, 128)):
+            return "block" if block else "current"
+        if scale == "e8m0_up" and block in ((1, 32), (32, 32)):
+            return "mxfp8"
+    raise Unsupported(
+        f"Transformer Engine has no quantizer for {scheme}. It has FP8 per tensor, in 1×128 or 128×128 "
+        "blocks, mxfp8 and nvfp4, with blocks along the rows"
+    )
+
+
+def _quantizer(te: Any, kind: str, scheme: Scheme, rule: kernels.ScaleRule, x: torch.Tensor) -> Any:
+    square, power_of_two = bool(scheme.block and scheme.block[0] > 1), scheme.scale == "pow2"
+    # The Hadamard transform exists only for the columnwise copy, which is stored transposed.
+    usage = {"rowwise": not scheme.hadamard, "columnwise": scheme.hadamard}
+    if kind == "nvfp4":
+        rotation = {"with_rht": scheme.hadamard, "with_post_rht_amax": scheme.hadamard}
+        stochastic = scheme.rounding == "stochastic"
+        return te.NVFP4Quantizer(
+            **usage, **rotation, with_2d_quantization=square, stochastic_rounding=stochastic
+        )
+    dtype = te.DType.kFloat8E4M3 if scheme.format == E4M3 else te.DType.kFloat8E5M2
+    if kind == "mxfp8":
+        return te.MXFP8Quantizer(dtype, **usage, with_2d_quantization=square)
+    if kind == "block":
+        return te.Float8BlockQuantizer(
+            dtype, **usage, force_pow_2_scales=power_of_two, block_scaling_dim=1 + square
+        )
+    if kind == "current":
+        return te.Float8CurrentScalingQuantizer(dtype, x.device, **usage, force_pow_2_scales=power_of_two)
+    scale, amax = (x.new_full((1,), value, dtype=torch.float32) for value in (rule.encode_limit, 0))
+    return te.Float8Quantizer(scale, amax, dtype, **usage)
+
+
+def _read_back(
+    stored: dict[str, Any], kind: str, scheme: Scheme, rows: int, columns: int
+) -> tuple[Any, Any, Any]:
+    """Elements, decode scales without their padding, and the scale that all blocks share."""
+    if scheme.block is None:
+        return stored["data"].view(scheme.format.dtype).float(), stored["fp8_scale_inv"].reshape(1, 1), 1.0
+    side, (height, width) = "columnwise" if scheme.hadamard else "rowwise", scheme.block
+    data, scales, outer = stored[f"{side}_data"], stored[f"{side}_scale_inv"], 1.0
+    if kind == "nvfp4":  # two to a byte, the first in the low half
+        codes = torch.stack([data & 15, data >> 4], dim=-1).flatten(-2).int()
+        elements = scales.new_tensor(_E2M1_CODES, dtype=torch.float32)[codes]
+        amax = stored[f"amax_{side}"].reshape(())
+        outer = amax / torch.full_like(
+            amax, E4M3.max * 6
+        )  # on CUDA, dividing by a number multiplies by its inverse
+    else:
+        elements = data.view(scheme.format.dtype).float()
+    if kind == "block":
+        scales = scales if height > 1 else scales.T
+    else:  # a square block repeats its scale for each row
+        scales = scales.view(torch.float8_e4m3fn if kind == "nvfp4" else torch.float8_e8m0fnu).float()[
+            ::height
+        ]
+    return elements, scales[: -(-rows // height), : -(-columns // width)], outer
+
+
+def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
+    x, kind = require_float_tensor(x).detach(), kind_of(scheme)
+    require_cuda(x)
+    if seed is not None:
+        raise Unsupported(
+            "Transformer Engine draws from torch's CUDA generator. Use torch.manual_seed, not seed="
+        )
+    if x.dtype not in (
+        (torch.bfloat16,) if scheme.hadamard else (torch.float32, torch.bfloat16, torch.float16)
+    ):
+        raise Unsupported(f"this quantizer does not take {x.dtype}. Use x.bfloat16()")
+    matrix = x.reshape(-1, x.shape[-1:].numel())
+    with torch.cuda.device_of(x), torch.no_grad():
+        te = load(kind)
+        if scheme.block:
+            require_shape(kind, *matrix.shape)
+        result = _quantizer(te, kind, scheme, rule, x)((matrix.T if scheme.hadamard else matrix).contiguous())
+    elements, scales, outer = _read_back(result.get_metadata(), kind, scheme, *matrix.shape)
+    spread = scales
+    for axis, side in enumerate(scheme.block or ()):
+        spread = spread.repeat_interleave(side, axis).narrow(axis, 0, matrix.shape[axis])
+    values, elements = (elements * spread * outer).reshape(x.shape), elements.reshape(x.shape)
+    source = cast(rotate(x, False), BF16) if scheme.hadamard else x
+    totals = kernels.measure(source, elements, values, scheme.grid)
+    return Quantized(scheme, source, values, scales, None, rule, elements, totals, "te")

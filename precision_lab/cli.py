@@ -1,0 +1,72 @@
+"""The `precision-lab` command."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from .ops.display import aligned
+from .verify import REPORT_VERSION, Report, verify
+
+
+def _text(report: Report) -> str:
+    rows = [("op", "ran on", "against", "equal bits", "difference", "allowed", "ms", "")]
+    for check in report.checks:
+        # Rounded down, so that 100% means all.
+        numbers = (
+            f"{math.floor(check.equal_bits * 1e4) / 1e4:.2%}",
+            f"{check.difference:.2g}",
+            f"{check.tolerance:.2g}",
+        )
+        verdict = "ok" if check.passed else f"FAILED {check.error}"
+        rows.append((check.op, check.real, check.against, *numbers, f"{check.milliseconds:.3g}", verdict))
+    sections = {
+        "Machine": aligned(report.machine.items()),
+        "Backends": aligned(report.backends.items()),
+        "Checks": aligned(rows),
+        "Not checked": [f"  {line}" for line in report.unchecked],
+    }
+    failed = sum(not check.passed for check in report.checks)
+    parts = ["\n".join([title, *lines]) for title, lines in sections.items() if lines]
+    return "\n\n".join([*parts, f"{len(report.checks) - failed} agree, {failed} differ"])
+
+
+def _json(report: Report) -> str:
+    data = {"version": REPORT_VERSION, "passed": report.passed, **asdict(report)}
+    for entry, check in zip(data["checks"], report.checks, strict=True):
+        entry |= {
+            "passed": check.passed,
+            "difference": check.difference if math.isfinite(check.difference) else None,
+        }
+    return json.dumps(data, indent=2) + "\n"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="precision-lab", description="Tools for low-precision training.")
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "verify",
+        help="compare this machine's real kernels with the emulation",
+        description="Runs each op on each real backend beside the emulation. Exits with 1 if any differs "
+        "by more than the docs promise.",
+    )
+    command.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
+    command.add_argument("--json", type=Path, metavar="FILE", help="also save the report as JSON")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        command.error("torch sees no CUDA device")
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        command.error(f"--json needs a file in a folder that exists, not {options.json}")
+
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    report = verify(device, real_kernels=device.type == "cuda")
+    print(_text(report))
+    if options.json:
+        try:
+            options.json.write_text(_json(report), "utf-8")
+        except OSError as error:
+            command.error(str(error))
+    return 0 if report.passed else 1

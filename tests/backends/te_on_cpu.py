@@ -1,0 +1,193 @@
+"""Transformer Engine's real Python classes, with stand-ins for its CUDA kernels. Importing this patches the
+process, so it runs only under `test_te.py`'s subprocess."""
+
+import enum
+import inspect
+import os
+import re
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+import torch._dynamo  # before Triton is replaced
+
+sys.path.append(str(Path(__file__).parents[2] / "build" / "te"))
+os.environ["NVTE_PROJECT_BUILDING"] = "1"
+import transformer_engine.common as common
+
+common.load_framework_extension = lambda framework: None
+extension = sys.modules["transformer_engine_torch"] = MagicMock()
+constants = (Path(common.__file__).parents[1] / "pytorch" / "constants.py").read_text()
+extension.DType = enum.IntEnum("DType", re.findall(r"(k\w+) = int\(tex\.DType", constants), start=0)
+extension.NVTE_Fused_Attn_Backend = enum.IntEnum(
+    "Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8"
+)
+for name in "triton", "triton.language", "triton.language.standard":
+    sys.modules[name] = MagicMock(__version__="3.6.0")
+
+import transformer_engine.pytorch as te  # noqa: E402
+from transformer_engine.pytorch import quantization  # noqa: E402
+from transformer_engine.pytorch.custom_recipes import (  # noqa: E402
+    reference_current_scaling,
+    reference_nvfp4,
+    reference_utils,
+)
+
+torch.cuda.current_device = lambda: "cpu"
+RealLinear, real_autocast, active = te.Linear, te.autocast, []
+
+
+def set_capability(capability):
+    """Transformer Engine's own probes then answer for such a card."""
+    quantization.get_device_compute_capability = lambda: capability
+    torch.version.cuda = "13.0"
+    for name in [name for name in vars(quantization) if re.fullmatch(r"_\w+_SUPPORT", name)]:
+        setattr(quantization, name, None)
+
+
+def current_reference(x, dtype, power_of_two):
+    return reference_current_scaling.CurrentScalingQuantizerRef(dtype, True, False, power_of_two).quantize(x)
+
+
+def nvfp4_reference(x, square=False, rotated=False):
+    tile = (16, 16) if square else (1, 16)
+    make = reference_nvfp4.NVFP4QuantizerRef
+    return make(reference_utils.Fp4Formats.E2M1, quant_tile_shape=tile, with_rht=rotated).quantize(x)
+
+
+def padded(scales, shape):
+    """The real kernels leave the padding uninitialised."""
+    result = torch.full(shape, 99, dtype=scales.dtype)
+    result[: scales.shape[0], : scales.shape[1]] = scales
+    return result
+
+
+def by_tiles(x, height, width, quantize):
+    """Bytes and decode scales, from quantising each tile alone."""
+    tiles = [[quantize(tile) for tile in band.split(width, 1)] for band in x.split(height)]
+    data = torch.cat([torch.cat([q.view(torch.uint8) for q, _ in band], 1) for band in tiles])
+    return data, torch.tensor([[float(scale) for _, scale in band] for band in tiles])
+
+
+def native_quantize(x, q):
+    """What `tex.quantize` returns, in the real storage classes and the quantizer's declared layout."""
+    assert x.is_contiguous() and not q.optimize_for_gemm
+    if isinstance(q, te.NVFP4Quantizer):
+        assert q.with_rht == q.with_post_rht_amax and (not q.with_rht or x.dtype == torch.bfloat16)
+        r = nvfp4_reference(x, q.with_2d_quantization, q.with_rht)
+        rowwise = r.data, padded(r.scale.view(torch.uint8), q.get_scale_shape(x.shape, False))
+        columnwise = r.data_t, padded(r.scale_t.view(torch.uint8), q.get_scale_shape(x.shape, True))
+        copies = (
+            *(rowwise if q.rowwise_usage else [None] * 2),
+            *(columnwise if q.columnwise_usage else [None] * 2),
+        )
+        return te.NVFP4TensorStorage(
+            *copies, r.global_amax_row, r.global_amax_col, q.dtype, q.scale_dtype, q, False
+        )
+    dtype = torch.float8_e4m3fn if q.dtype == te.DType.kFloat8E4M3 else torch.float8_e5m2
+    top = torch.finfo(dtype).max
+
+    def current(tile):
+        result = current_reference(tile, dtype, q.force_pow_2_scales)
+        return result.data, result.scale
+
+    def fixed(tile, scale):
+        return (tile.float() * scale).clamp(-top, top).to(dtype), 1 / scale
+
+    if isinstance(q, te.MXFP8Quantizer):
+        height = 32 if q.with_2d_quantization else 1
+        data, scales = by_tiles(
+            x, height, 32, lambda t: fixed(t, 2 ** -(t.abs().max().double() / top).log2().ceil().float())
+        )
+        codes = (scales.log2() + 127).to(torch.uint8).repeat_interleave(height, 0)
+        return te.MXFP8TensorStorage(
+            data, padded(codes, q.get_scale_shape(x.shape, False)), None, None, q.dtype, q, False
+        )
+    if isinstance(q, te.Float8BlockQuantizer):
+        square = q.block_scaling_dim == 2
+        data, scales = by_tiles(x, 128 if square else 1, 128, current)
+        scales = padded(scales if square else scales.T, q.get_scale_shape(x.shape, False))
+        return te.Float8BlockwiseQTensorStorage(data, scales, None, None, q.dtype, q, square)
+    if isinstance(q, te.Float8Quantizer):
+        q.amax.copy_(torch.maximum(q.amax, x.abs().max()))
+    data, scale = fixed(x, q.scale) if isinstance(q, te.Float8Quantizer) else current(x)
+    return te.Float8TensorStorage(
+        data=data.view(torch.uint8), fp8_scale_inv=scale.reshape(1), fp8_dtype=q.dtype
+    )
+
+
+def dequantize(stored):
+    """Independent of the library's read-back, in float64."""
+    if isinstance(stored, te.Float8BlockwiseQTensorStorage):
+        return stored.dequantize(dtype=torch.float32).double()
+    if isinstance(stored, te.Float8TensorStorage):
+        return stored._data.view(torch.float8_e4m3fn).double() * stored._scale_inv
+    if isinstance(stored, te.MXFP8TensorStorage):
+        elements = stored._rowwise_data.view(torch.float8_e4m3fn).double()
+        scales = (2 ** (stored._rowwise_scale_inv.double() - 127)).repeat_interleave(32, 1)
+    else:
+        elements = reference_nvfp4.cast_from_fp4x2(stored._rowwise_data, torch.float64)
+        scales = stored._rowwise_scale_inv.view(torch.float8_e4m3fn).double().repeat_interleave(16, 1)
+        scales = scales * stored._amax_rowwise / 2688
+    return elements * scales[: elements.shape[0], : elements.shape[1]]
+
+
+class Linear:
+    """Takes only what the real layer takes, and quantises with the quantizers that the real recipe makes."""
+
+    def __init__(self, *args, **kwargs):
+        given = inspect.signature(RealLinear).bind(*args, **kwargs).arguments
+        self.weight = torch.empty(given["out_features"], given["in_features"], dtype=given["params_dtype"])
+        self.fp8_meta = {}
+        assert given["bias"] is False
+
+    def init_fp8_metadata(self, *args, **kwargs):
+        inspect.signature(RealLinear.init_fp8_metadata).bind(self, *args, **kwargs)
+        recipe = active[-1]
+        if self.fp8_meta.get("recipe") != recipe:
+            roles = [quantization.QuantizerRole("linear", name) for name in ("input", "weight", "output")]
+            state = quantization.RecipeState.create(
+                recipe, mode="forward", num_quantizers=3, device="cpu", roles=roles
+            )
+            self.fp8_meta = {"recipe": recipe, "scaling_fwd": state}
+
+    def __call__(self, x):
+        assert x.dtype == self.weight.dtype and not torch.is_grad_enabled()
+        self.init_fp8_metadata()
+        quantizers = self.fp8_meta["scaling_fwd"].make_quantizers()
+        left, right = (
+            dequantize(native_quantize(y.flatten(0, -2), q))
+            for y, q in zip((x, self.weight), quantizers, strict=False)
+        )
+        return (left @ right.T).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+recipes_seen = []
+
+
+@contextmanager
+def autocast(*args, **kwargs):
+    recipe = inspect.signature(real_autocast).bind(*args, **kwargs).arguments["recipe"]
+    quantization.check_recipe_support(recipe)
+    active.append(recipe)
+    recipes_seen.append(recipe)
+    yield
+    active.pop()
+
+
+def strict(recipe_class):
+    """Recipes ignore unknown keywords, which would hide a misspelt one."""
+    signature, initialise = inspect.signature(recipe_class), recipe_class.__init__
+
+    def checked(self, *args, **kwargs):
+        signature.bind(*args, **kwargs)
+        initialise(self, *args, **kwargs)
+
+    recipe_class.__init__ = checked
+
+
+for recipe_class in [*common.recipe.Recipe.__subclasses__(), common.recipe.MMParams]:
+    strict(recipe_class)
+extension.quantize, te.Linear, te.autocast = native_quantize, Linear, autocast

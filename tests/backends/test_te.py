@@ -1,0 +1,105 @@
+"""The Transformer Engine backend: on a GPU if it is installed, and on the CPU against its real classes."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import missing
+from stand_ins import cuda_stand_in
+
+import precision_lab as lab
+from precision_lab.backends.te import library
+
+SQUARE = [
+    lab.Scheme("e4m3", (128, 128), "pow2"),
+    lab.Scheme("e4m3", (32, 32), "e8m0_up"),
+    lab.Scheme("e2m1", (16, 16), "e4m3"),
+]
+SCHEMES = [
+    *("fp8", "fp8_block", "mxfp8", "nvfp4", *SQUARE),
+    lab.Scheme("e5m2", scale="pow2"),
+    lab.Scheme("e5m2", (1, 128)),
+    lab.Scheme("e4m3", scale=0.01),
+    lab.Scheme("e2m1", (1, 16), "e4m3", hadamard=True),
+]
+PRODUCTS = [
+    *("fp8", "fp8_block", "mxfp8", "nvfp4", lab.Scheme("e4m3", scale="pow2"), lab.Scheme("e4m3", (1, 128))),
+    *zip(("fp8_block", "mxfp8", "nvfp4"), SQUARE, strict=True),
+]
+
+
+def check_quantize(scheme, device):
+    x = lab.samples.synthetic("heavy_tailed", (2, 80, 160)).to(device, torch.bfloat16)
+    real, emulated = lab.quantize(x, scheme, backend="te"), lab.quantize(x, scheme)
+    assert (real.backend, real.explain(5).value) == ("te", emulated.explain(5).value)
+    for field in "scales", "elements", "values":
+        assert torch.equal(getattr(real, field), getattr(emulated, field))
+    assert vars(real.stats) == pytest.approx(vars(emulated.stats), rel=1e-4, abs=1e-8)
+
+
+def assert_close(real, emulated, tolerance):
+    assert (
+        real.backend == "te" and (real.values - emulated.values).norm() < tolerance * emulated.values.norm()
+    )
+    assert real.stats.input_error == pytest.approx(emulated.stats.input_error)
+
+
+def check_product(inputs, device, tolerance):
+    a, b, c = (torch.randn(shape, device=device) for shape in ((2, 32, 256), (256, 160), (160,)))
+    assert_close(*(lab.gemm(a, b, c, inputs, backend=name) for name in ("te", "emulated")), tolerance)
+
+
+def check_delayed(device, tolerance):
+    scalers = {
+        name: (lab.DelayedScaler(history=2), lab.DelayedScaler(margin=1)) for name in ("te", "emulated")
+    }
+    for size in 1, 50, 1, 1, 1:
+        a, b = torch.randn(32, 64, device=device) * size, torch.randn(64, 32, device=device) / 50
+        assert_close(
+            *(lab.gemm(a, b, inputs=pair, backend=name) for name, pair in scalers.items()), tolerance
+        )
+        for real, emulated in zip(*scalers.values(), strict=True):
+            real.update()
+            emulated.update()
+            assert real.state_dict() == emulated.state_dict() and real.encode_scale != 1
+
+
+def test_against_the_real_classes():
+    if not (Path(__file__).parents[2] / "build" / "te" / "transformer_engine").exists():
+        missing("Transformer Engine's source is not in build/te; .ci/run shows how to put it there")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("te_cases.py")]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "check",
+    [
+        *(lambda scheme=scheme: check_quantize(scheme, "cuda") for scheme in SCHEMES),
+        *(lambda inputs=inputs: check_product(inputs, "cuda", 2**-8) for inputs in PRODUCTS),
+        lambda: check_delayed("cuda", 2**-8),
+    ],
+)
+def test_on_a_gpu(check):
+    try:
+        check()
+    except lab.Unsupported as reason:
+        pytest.skip(str(reason))
+
+
+def test_a_half_installed_package_gives_the_install_line(tmp_path, monkeypatch):
+    (tmp_path / "transformer_engine.py").write_text("raise RuntimeError('Found empty meta package')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(library, "_import", library._import.__wrapped__)
+    for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
+        monkeypatch.delitem(sys.modules, name)
+    with cuda_stand_in(), pytest.raises(lab.Unsupported, match=r"empty meta package.*--no-build-isolation"):
+        lab.quantize(torch.ones(32, 32), "fp8", backend="te")
+
+
+def test_cpu_tensors_are_refused():
+    with pytest.raises(lab.Unsupported, match="need CUDA tensors"):
+        lab.quantize(torch.ones(32, 32), "fp8", backend="te")

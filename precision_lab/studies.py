@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -9,7 +10,8 @@ import torch
 from torch.nn.functional import pad
 
 from .backends import gemm, quantize
-from .errors import require_choice
+from .errors import Unsupported, require_choice
+from .hardware import GPUS
 from .ops.delayed import DelayedScaler
 from .ops.quantize import Quantized
 from .ops.scheme import SCHEMES, SchemeLike, get_scheme
@@ -125,13 +127,24 @@ def worst_index(q: Quantized, rows: slice, columns: slice) -> int:
     return (rows.start + row) * q.values.shape[-1:].numel() + columns.start + column
 
 
-def error_against_k(a: torch.Tensor, b: torch.Tensor, **settings: Any) -> pd.DataFrame:
+def error_against_k(a: torch.Tensor, b: torch.Tensor, timed: bool = False, **settings: Any) -> pd.DataFrame:
     """The error of `gemm(a, b, **settings)` by stage, over the first 16, 32, 64, ... terms and over all."""
     length, rows = a.shape[-1], {}
     for k in [*(2**e for e in range(4, (length - 1).bit_length())), length]:
-        product = gemm(a[..., :k], b[..., :k, :] if k < length else b, **settings)
+        product = gemm(a[..., :k], b if k == length else b[:k] if b.dim() == 1 else b[..., :k, :], **settings)
         rows[k] = {**vars(product.stats), "backend": product.backend, "kernel": product.kernel}
+        if timed:
+            rows[k]["milliseconds"] = product.milliseconds()
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("k")
+
+
+def compare_gpus(a: torch.Tensor, b: torch.Tensor, **settings: Any) -> pd.DataFrame:
+    """Accumulation error against K, with a column for each GPU that can run `gemm(a, b, **settings)`."""
+    columns = {}
+    for name in GPUS:
+        with suppress(Unsupported):
+            columns[name] = error_against_k(a, b, **settings, hardware=name).accumulation_error
+    return pd.DataFrame(columns)
 
 
 def thin(x: torch.Tensor, size: int) -> torch.Tensor:

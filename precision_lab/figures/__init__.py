@@ -3,9 +3,11 @@
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from ..ops.explain_step import StepExplanation
 from ..ops.inputs import CastInputs
 from ..ops.quantize import Quantized
 from . import delayed, gemm, inputs, tensor
+from .step import step_panel
 from .style import alone
 
 
@@ -27,6 +29,16 @@ def compare_schemes(table: pd.DataFrame) -> Figure:
 def error_against_k(table: pd.DataFrame) -> Figure:
     """Draws `studies.error_against_k`."""
     return Figure(alone(gemm.stages_panel(table), 420))
+
+
+def compare_gpus(table: pd.DataFrame) -> Figure:
+    """Draws `studies.compare_gpus`."""
+    return Figure(alone(gemm.gpus_panel(table), 420))
+
+
+def accumulation_step(step: StepExplanation) -> Figure:
+    """Draws `Gemm.explain`: the bits of each term, and those that fall off."""
+    return Figure(alone(step_panel(step), 420))
 
 
 def delayed_scaling(table: pd.DataFrame) -> Figure:

@@ -1,19 +1,38 @@
 """Panels about a matrix product."""
 
 import math
+from itertools import cycle
 
 import pandas as pd
 
-from .style import ACCUMULATION, CLIPPED, INPUT, OUTPUT, TEXT, Panel, Spec, axis_title, finite
+from ..ops.explain_step import StepExplanation
+from .step import step_panel
+from .style import (
+    ACCUMULATION,
+    CLIPPED,
+    FLUSHED,
+    INPUT,
+    OUTPUT,
+    TEXT,
+    Panel,
+    Placed,
+    Spec,
+    axis_title,
+    compose,
+    finite,
+    plain_text,
+)
 
 STAGES = {
     "input_error": ("inputs", INPUT, "circle"),
     "accumulation_error": ("accumulation", ACCUMULATION, "square"),
     "output_error": ("output", OUTPUT, "diamond"),
 }
+GPU_SYMBOLS = "circle", "square-open", "triangle-down", "diamond-open", "cross"
+LOWEST, HIGHEST = -8.5, 0.5  # log10 of the errors shown
 ERROR_AXIS: Spec = {
     "type": "log",
-    "range": [-8.5, 0.5],
+    "range": [LOWEST, HIGHEST],
     "tickvals": [10.0**e for e in range(-8, 1, 2)],
     "ticktext": ["10⁻⁸", "10⁻⁶", "0.01%", "1%", "100%"],
     **axis_title("relative error"),
@@ -34,10 +53,15 @@ def error_line(errors: pd.Series, name: str, color: str, symbol: str, **line: ob
     }
 
 
-def k_axis(lengths: pd.Index) -> Spec:
+def k_axis(lengths: pd.Index, room: float = 0.0) -> Spec:
+    """`room` is the share of the axis to add on the right, for labels."""
+    low, high = (math.log10(max(k, 1)) for k in (lengths[[0, -1]] if len(lengths) else (16, 1024)))
+    ticks = [4**e for e in range(16) if low <= math.log10(4**e) <= high] or lengths.tolist()
+    span = [low - 0.1, high + 0.1 + room * max(high - low, 0.3)]
     return {
         "type": "log",
-        "tickvals": lengths.tolist(),
+        "range": span,
+        "tickvals": ticks,
         "tickformat": "d",
         **axis_title("K, the terms in each sum"),
     }
@@ -57,3 +81,58 @@ def stages_panel(table: pd.DataFrame) -> Panel:
     }
     lines = [error_line(table[column], *style) for column, style in STAGES.items()]
     return Panel("Error against float64, by cause", [total, *lines, marks], k_axis(table.index), ERROR_AXIS)
+
+
+def _real_line(values: pd.Series) -> Spec:
+    return error_line(values, "real kernel", FLUSHED, "", dash="dot") | {
+        "marker": {"symbol": "star", "size": 11}
+    }
+
+
+def gpus_panel(table: pd.DataFrame, chosen: str | None = None, real: pd.DataFrame | None = None) -> Panel:
+    """Lines are named at their ends. GPUs that give the same errors share a line."""
+    alike: dict[bytes, list[str]] = {}
+    for name in table:
+        alike.setdefault(table[name].to_numpy().tobytes(), []).append(name)
+    traces, ends = [], []
+    for names, symbol in zip(alike.values(), cycle(GPU_SYMBOLS)):
+        errors, label = table[names[0]], plain_text(", ".join(names))
+        color, width = (ACCUMULATION, 2.5) if chosen is None or chosen in names else (TEXT, 1)
+        traces.append(error_line(errors, label, color, symbol, width=width) | {"showlegend": False})
+        last = float(errors.iloc[-1])
+        height = min(max(math.log10(last) if last else LOWEST, LOWEST + 0.3), HIGHEST - 0.3)
+        ends.append((height, label + {0: " (exact)", math.inf: " (∞)"}.get(last, "")))
+    labels, height = [], -math.inf
+    for end, label in sorted(ends):
+        height = max(end, height + 0.7)  # keeps neighbours apart
+        place = {"x": math.log10(max(table.index[-1], 1)), "y": (height - LOWEST) / (HIGHEST - LOWEST)}
+        labels.append({"text": label, **place, "xshift": 6, "xanchor": "left", "yanchor": "middle"})
+    if real is not None:
+        traces.append(_real_line(real.accumulation_error))
+    title = "Accumulation error of each GPU" if alike else "No GPU's tensor cores run this"
+    return Panel(title, traces, k_axis(table.index, 0.4), ERROR_AXIS | axis_title(""), labels=labels)
+
+
+def speed_panel(emulated: pd.DataFrame, real: pd.DataFrame) -> Panel:
+    lines = [error_line(emulated.milliseconds, "emulation", TEXT, "circle"), _real_line(real.milliseconds)]
+    lines[1]["showlegend"] = False
+    y = {"type": "log", "nticks": 5, "tickformat": "~g", **axis_title("ms")}
+    return Panel("Time of one product", lines, k_axis(real.index), y)
+
+
+def overview(
+    table: pd.DataFrame,
+    gpus: pd.DataFrame,
+    chosen: str | None,
+    step: StepExplanation | None,
+    real: pd.DataFrame | None,
+) -> Spec:
+    """The explorer's GEMM view."""
+    lower: list[Placed] = []
+    if step:
+        lower.append((step_panel(step), (0, 1 if real is None else 0.64), (0, 0.39)))
+    if real is not None:
+        lower.append((speed_panel(table, real), (0.74 if step else 0, 1), (0, 0.39)))
+    up = (0.58 if lower else 0, 1)
+    upper = [(stages_panel(table), (0, 0.44), up), (gpus_panel(gpus, chosen, real), (0.52, 1), up)]
+    return compose([*upper, *lower], 540 if lower else 340)

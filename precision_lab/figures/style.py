@@ -31,6 +31,9 @@ class Panel(NamedTuple):
     labels: Sequence[Spec] = ()  # likewise
 
 
+Placed = tuple[Panel, tuple[float, float], tuple[float, float]]  # with its span across and up, from 0 to 1
+
+
 def plain_text(text: str) -> str:
     """A user's text, which plotly must read neither as markup nor as a formula."""
     return escape(text, quote=False).replace("$", "&#36;")
@@ -64,8 +67,8 @@ def log2(values: Any) -> list[float | None]:
         return finite(np.log2(np.asarray(values, float)))
 
 
-def compose(panels: Sequence[tuple[Panel, tuple[float, float], tuple[float, float]]], height: int) -> Spec:
-    """One figure from panels, each with its span across and its span up, from 0 to 1."""
+def compose(panels: Sequence[Placed], height: int) -> Spec:
+    """One figure from several panels."""
     layout: Spec = {
         "template": "none",
         "height": height,

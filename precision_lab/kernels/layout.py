@@ -64,6 +64,11 @@ def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return aligned.as_strided(x.shape, x.stride()).detach()
 
 
+def copy_of(x: torch.Tensor) -> torch.Tensor:
+    dense = x.is_contiguous() or x.mT.is_contiguous()
+    return empty_like(x, x.dtype).copy_(x) if dense and x.nbytes >= HUGE_PAGE_BYTES else x.clone()
+
+
 def batch_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """For each matrix of a @ b, the numbers of its two operands, so that broadcasting copies neither."""
     if a.dim() == b.dim() == 2:

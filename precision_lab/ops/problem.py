@@ -9,6 +9,7 @@ import torch
 from ..errors import require_integer
 from ..formats import E5M2, FormatLike, get_format
 from ..hardware import GPU, get_gpu
+from ..kernels.layout import copy_of
 from .cast import cast, require_float_tensor
 from .delayed import DelayedScaler
 from .quantize import Quantized, quantize_by_rule
@@ -77,7 +78,7 @@ class Problem:
 
     def snapshot(self) -> None:
         """Copies the operands, so that statistics read later do not depend on what becomes of them."""
-        self.a, self.b = self.a.clone(), self.b.clone()
+        self.a, self.b = copy_of(self.a), copy_of(self.b)
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
@@ -99,6 +100,8 @@ class Problem:
         x, scheme = self.b.mT if side else self.a, self.schemes[side]
         if not self.is_plain or scheme.rounding == "stochastic":
             return self.quantized[side]._elements
+        if x.dtype == scheme.format.dtype == torch.bfloat16 and not scheme.saturate:
+            return x if x.mT.is_contiguous() else x.contiguous()
         if x.mT.is_contiguous():  # batches too can stay as they lie
             return cast(x.mT, scheme.format, scheme.rounding, scheme.saturate).float().mT
         return cast(x, scheme.format, scheme.rounding, scheme.saturate).float()

@@ -99,6 +99,14 @@ def make_plan(
     return Plan(core, step, grid, tuple(_block_length(scheme) > 0 for scheme in schemes), description)
 
 
+def can_run(gpu: GPU, schemes: tuple[Scheme, Scheme], accumulate: Format, promote_every: int | None) -> bool:
+    try:
+        make_plan(gpu, schemes, accumulate, promote_every)
+    except Unsupported:
+        return False
+    return True
+
+
 def row_scales(q: Quantized) -> torch.Tensor:
     """The scales with one row for each row of the tensor, and the tensor's batch axes."""
     height, rows = q.block_shape[0], q.values.shape[:-1]

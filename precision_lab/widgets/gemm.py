@@ -1,21 +1,25 @@
 """The tab that multiplies two matrices."""
 
 import math
+from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
 import torch
 
 from .. import studies
-from ..backends import gemm
-from ..figures.gemm import stages_panel
-from ..figures.style import alone
+from ..backends import device, gemm
+from ..errors import Unsupported
+from ..figures.gemm import overview
+from ..formats import get_format
+from ..hardware import GPUS
 from ..ops.display import percent
-from ..ops.scheme import SCHEMES
+from ..ops.scheme import SCHEMES, get_scheme
+from ..ops.tensor_core import can_run
 from .sources import Source, synthetic_sources
 from .view import Drawing, View, badge, buttons, dropdown, keywords, row
 
-ROWS, LONGEST = 32, 16384
+ROWS, LONGEST = 16, 8192
 
 
 def describe(table: pd.DataFrame) -> str:
@@ -30,50 +34,96 @@ def describe(table: pd.DataFrame) -> str:
         return f"{start} is exact."
     if math.isinf(last.rel_error):
         return f"{start} has {last.nonfinite_count:,} infinite or NaN entries, because of {cause}."
-    return f"{start} is off by {percent(last.rel_error)}, mostly because of {cause}."
+    own = (
+        ""
+        if cause == "the accumulator"
+        else f"; the accumulator's own error is {percent(last.accumulation_error)}"
+    )
+    return f"{start} is off by {percent(last.rel_error)}, mostly because of {cause}{own}."
 
 
 class GemmView(View):
-    def __init__(self, sources: dict[str, Source], device: torch.device) -> None:
+    def __init__(self, sources: dict[str, Source], place: torch.device) -> None:
         super().__init__()
         self._left, self._right = (
-            sources | synthetic_sources(device, (ROWS, LONGEST), seed) for seed in (0, 1)
+            sources | synthetic_sources(place, (ROWS, LONGEST), seed) for seed in (0, 1)
         )
 
     def build(self) -> list[widgets.Widget]:
+        weight = "mlp_weight" if "mlp_weight" in self._right else None
+        outputs = [("keep the accumulator", "fp32"), ("round to bf16", "bf16"), ("round to fp16", "fp16")]
+        intervals = [("never", 0), *((f"every {n}", n) for n in (32, 128, 512))]
         c = self.controls = {
             "a": dropdown("A", list(self._left)),
-            "b": dropdown(
-                "× transpose of B", list(self._right), "mlp_weight" if "mlp_weight" in self._right else None
-            ),
-            "inputs": buttons("Inputs", ["fp32", "tf32", "bf16", "fp16", *SCHEMES], "bf16"),
+            "b": dropdown("× transpose of B", list(self._right), weight),
+            "inputs": buttons("Inputs", ["fp32", "tf32", "bf16", "fp16", *SCHEMES], "fp8"),
+            "hardware": buttons("GPU", [("none: IEEE sums", ""), *((name, name) for name in GPUS)], "h100"),
+            "promote_every": dropdown("Promote to fp32", intervals),
             "accumulate": buttons("Accumulate in", ["fp32", "fp16", "bf16"], "fp32"),
-            "out": buttons(
-                "Output",
-                [("keep the accumulator", "fp32"), ("round to bf16", "bf16"), ("round to fp16", "fp16")],
-                "bf16",
-            ),
+            "out": buttons("Output", outputs, "bf16"),
         }
         gemm(torch.ones(1), torch.ones(1), accumulate="bf16")  # compiles now rather than at a later click
-        return [row(c["a"], c["b"]), row(c["inputs"]), row(c["accumulate"], c["out"])]
+        rows = ("a", "b"), ("inputs",), ("hardware", "promote_every"), ("accumulate", "out")
+        return [row(*(c[name] for name in names)) for names in rows]
+
+    def _shared_settings(self) -> dict[str, Any]:
+        """Those that apply to every GPU."""
+        promotion = (
+            {"promote_every": self["promote_every"]} if self["hardware"] and self["promote_every"] else {}
+        )
+        return {"inputs": self["inputs"], "accumulate": self["accumulate"], **promotion}
+
+    def control_changed(self, name: str) -> None:
+        """A recipe that the chosen GPU lacks moves to one that has it. Choosing a GPU shows its refusal."""
+        if name in ("inputs", "accumulate") and self["hardware"]:
+            settings = (
+                (get_scheme(self["inputs"]),) * 2,
+                get_format(self["accumulate"]),
+                self["promote_every"] or None,
+            )
+            able = (gpu for gpu in (self["hardware"], *reversed(GPUS)) if can_run(GPUS[gpu], *settings))
+            self.controls["hardware"].value = next(able, "")
+        self.controls["promote_every"].disabled = not self["hardware"]
 
     def draw(self) -> Drawing:
         left, right = self._left[self["a"]], self._right[self["b"]]
         a, b = studies.as_matrix(left.load()), studies.as_matrix(right.load())
-        k = min(a.shape[1], b.shape[1], LONGEST)
+        k, gpu, shared = (
+            min(a.shape[1], b.shape[1], LONGEST),
+            self["hardware"] or None,
+            self._shared_settings(),
+        )
         # Opposite ends, so that a tensor times itself does not multiply each row by itself.
         a, b = a[-ROWS:, :k], b[:ROWS, :k].T
-        settings = {name: self[name] for name in ("inputs", "accumulate", "out")}
-        table = studies.error_against_k(a, b, **settings)
-        self.note(f"A's last {len(a)} rows × B's first {b.shape[1]}. Kernel: {table.kernel.iloc[-1]}.")
-        arguments = keywords(settings)
+        settings: dict[str, Any] = shared | {"out": self["out"], "hardware": gpu, "backend": "emulated"}
+
+        real, why_not = _real_kernel(a, b, settings) if device.on_cuda(a) else (None, "")
+        table = studies.error_against_k(a, b, timed=real is not None, **settings)
+        step = gemm(a, b, **settings).explain((0, 0)) if gpu and a.numel() and b.numel() else None
+        spec = overview(table, studies.compare_gpus(a, b, **shared), gpu, step, real)
+        self.note(f"A's last {len(a)} rows × B's first {b.shape[1]}: {table.kernel.iloc[-1]}. {why_not}")
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"
             f"b = lab.studies.as_matrix({right.code})[:{ROWS}, :{k}].T\n"
-            f"print(lab.gemm(a, b, {arguments}))\n"
-            f"table = lab.studies.error_against_k(a, b, {arguments})\n"
-            "lab.figures.error_against_k(table).show()"
+            f"settings = dict({keywords(settings)})\n"
+            "g = lab.gemm(a, b, **settings)\n"
+            "print(g)\n"
+            "lab.figures.error_against_k(lab.studies.error_against_k(a, b, **settings)).show()\n"
+            f"lab.figures.compare_gpus(lab.studies.compare_gpus(a, b, {keywords(shared)})).show()"
         )
-        return Drawing(
-            alone(stages_panel(table), 420), describe(table), badge(table.backend.iloc[-1], a.device), code
-        )
+        if step:
+            code += "\nlab.figures.accumulation_step(g.explain((0, 0))).show()"
+        label = badge("emulated", a.device) + ("" if real is None else " · stars: torch")
+        return Drawing(spec, describe(table), label, code)
+
+
+def _real_kernel(
+    a: torch.Tensor, b: torch.Tensor, settings: dict[str, Any]
+) -> tuple[pd.DataFrame | None, str]:
+    """The same study on the attached card, whichever GPU is emulated, or why there is none."""
+    card = device.attached_gpu(a.device)
+    changes = {"backend": "torch", "hardware": card, "promote_every": card and settings.get("promote_every")}
+    try:
+        return studies.error_against_k(a, b, timed=True, **settings | changes), ""
+    except Unsupported as reason:
+        return None, f"No real kernel is drawn: {reason}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 import torch
 
-from ..errors import require_choice
+from ..errors import Unsupported, require_choice
 from ..figures.style import Spec
 from ..kernels import driver_name
 from .plot import Plot
@@ -142,7 +142,7 @@ class View(widgets.VBox):
         try:
             yield
         except Exception as error:
-            self.error = f"{type(error).__name__}: {error}"
+            self.error = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
             self._status.value = (
                 f'<div class="plab-status plab-error" role="alert">{escape(self.error)}</div>'
             )

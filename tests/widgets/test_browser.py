@@ -67,6 +67,17 @@ def test_keeping_the_accumulator_removes_the_output_error(page):
     assert max(named(page, "output (none)")["y"]) == 0
 
 
+def test_promotion_lowers_hoppers_error_and_an_a100_refuses_fp8(page):
+    open_tab(page, "GEMM")
+    fast = named(page, "h100")["y"][-1]
+    bits = next(trace["z"] for trace in drawn(page) if trace["type"] == "heatmap")
+    assert len(bits[0]) == 33 and any(3 in place for place in bits)  # a 1 falls off
+    choose(page, "Promote to fp32", "every 128")
+    assert named(page, "h100")["y"][-1] < fast / 2
+    page.locator(".plab button:visible", has_text="a100").click()
+    page.locator(".plab-error", has_text="a100 has no tensor core for e4m3").wait_for()
+
+
 def test_recording_the_amax_ends_the_clipping(page):
     def clipped_after_load():
         trace = named(page, "clipped")

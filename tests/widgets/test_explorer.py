@@ -1,10 +1,12 @@
 import math
 import random
+import re
 
 import ipywidgets
 import pytest
 import torch
 from plotly.graph_objects import Figure
+from stand_ins import cuda_stand_in
 
 import precision_lab as lab
 
@@ -21,8 +23,8 @@ def shuffle(view, times, fixed=()):
             control.value = not control.value
         else:
             control.index = pick.randrange(len(control.options))
-        # A few of the parts do not go together, and say so.
-        assert not view.error or "cannot aim at" in view.error
+        # Some settings do not go together, and say so.
+        assert not view.error or re.search("cannot aim at|^[a-z0-9]+ (has no|cannot|adds)", view.error)
         yield
 
 
@@ -31,7 +33,7 @@ def test_the_code_given_back_draws_the_same_data(tab, monkeypatch):
     shown = []
     monkeypatch.setattr(Figure, "show", lambda figure: shown.append(figure))
     view = getattr(lab.explore(), tab)
-    for _ in shuffle(view, 25):
+    for _ in shuffle(view, 60):
         if not view.error:
             shown.clear()
             exec(view.code, {})
@@ -110,3 +112,21 @@ def test_names_stay_text():
 def test_bad_input_names_the_cause(x, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lab.explore(x)
+
+
+def test_a_recipe_moves_to_a_gpu_that_has_it():
+    view = lab.explore().gemm
+    view.start()
+    for inputs, gpu in ("bf16", "h100"), ("nvfp4", "b200"), ("fp32", ""):
+        view.controls["inputs"].value = inputs
+        assert (view["hardware"], view.error) == (gpu, "")
+
+
+def test_an_attached_gpu_is_drawn_over_the_emulation():
+    view = lab.explore().gemm
+    with cuda_stand_in():
+        view.start()
+        real = [trace for trace in Figure(view.spec).data if trace.name == "real kernel"]
+        assert [trace.yaxis for trace in real] == ["y2", "y4"] and min(real[1].y) > 0
+        view.set(inputs="nvfp4")
+        assert not view.error and "real kernel" not in str(view.spec)

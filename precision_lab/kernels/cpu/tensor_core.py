@@ -34,7 +34,7 @@ from .threads import ceil_div, inline, parallel, serial, share
 
 SIDE, PANEL = 64, 64
 SAFE = 2.0**50  # float32 holds the products of magnitudes within this factor of 1 exactly
-INT32_TERMS = 8  # products of up to 2^27 units that an int32 can add
+INT32_TERMS = 16  # products of up to 2^27 units that an int32 can add, as each is below that
 
 
 class Source(NamedTuple):
@@ -91,55 +91,74 @@ def _pack_scales(
 
 
 @inline
-def _largest_product(zero: Any, a: Any, b: Any, i: int, j: int, start: int, stop: int) -> Any:
+def _product_at(zero: Any, a: Any, b: Any, i: int, j: int, t: int) -> Any:
+    return like(zero, broadcast(a, t * SIDE + i)) * like(zero, load(b, t * SIDE + j, LANES))
+
+
+@inline
+def _largest_product(zero: Any, a: Any, b: Any, i: int, j: int, start: int, count: int) -> Any:
     largest = zero
-    for t in range(start * SIDE, stop * SIDE, SIDE):
-        largest = maximum(like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES)), largest)
+    for t in range(count):
+        largest = maximum(_product_at(zero, a, b, i, j, start + t), largest)
     return widen(largest)
 
 
 @inline
-def _units(zero: Any, a: Any, b: Any, i: int, j: int, start: int, stop: int, factor: Any, step: Step) -> Any:
-    """A group's products, as a float64 count of units."""
-    if step.exact_groups:
-        total = zero
-        for t in range(start * SIDE, stop * SIDE, SIDE):
-            total = total + like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES))
-        return trunc(widen(total) * factor)
-    units, narrow = widen(zero), like(zero, factor)
-    narrow = where(narrow < np.inf, narrow, 0.0)  # it leaves float32 only when every product is zero
-    for chunk in range(start, stop, INT32_TERMS):
-        count = whole(zero)
-        for t in range(chunk * SIDE, min(chunk + INT32_TERMS, stop) * SIDE, SIDE):
-            count = count + whole(
-                like(zero, broadcast(a, t + i)) * like(zero, load(b, t + j, LANES)) * narrow
-            )
-        units = units + count
+def _exact_sum(zero: Any, a: Any, b: Any, i: int, j: int, start: int, count: int) -> Any:
+    total = zero
+    for t in range(count):
+        total = total + _product_at(zero, a, b, i, j, start + t)
+    return widen(total)
+
+
+@inline
+def _add_cut_products(
+    units: Any, zero: Any, a: Any, b: Any, i: int, j: int, start: int, count: int, factor: Any
+) -> Any:
+    factor = like(zero, factor)
+    factor = where(factor < np.inf, factor, 0.0)  # it leaves float32 only when every product is zero
+    while count > 0:
+        part = whole(zero)
+        for t in range(min(count, INT32_TERMS)):
+            part = part + whole(_product_at(zero, a, b, i, j, start + t) * factor)
+        units, start, count = units + part, start + INT32_TERMS, count - INT32_TERMS
     return units
 
 
 @inline
-def _step(zero: Any, scratch: Any, height: int, width: int, start: int, step: Step, grid: Grid) -> None:
-    """One instruction for every sum of a tile, with products in the type of `zero`."""
-    a, a_powers, b, b_powers, a_scales, b_scales, sums, factors = scratch
+def _step(
+    zero: Any, scaled: bool, scratch: Any, height: int, width: int, start: int, step: Step, grid: Grid
+) -> None:
+    """One instruction for every sum of a tile, with products in the type of `zero`.
+
+    Each of its three parts is a loop of its own, because short chains of operations overlap better.
+    """
+    a, a_powers, b, b_powers, a_scales, b_scales, sums, factors, counts = scratch
+    groups, group = (step.terms // step.group, step.group) if scaled else (1, step.terms)
     for j in range(0, width, LANES):
         for i in range(height):
-            largest, scale = arithmetic.sum_power(load(sums, i * SIDE + j, LANES), step, grid), 0
-            for t in range(start, start + step.terms, step.group):
-                power = _largest_product(zero, a_powers, b_powers, i, j, t, t + step.group)
-                if step.scales_inside:
-                    power = power * arithmetic.scale_power(broadcast(a_scales, scale + i), step)
-                    power = power * arithmetic.scale_power(load(b_scales, scale + j, LANES), step)
-                largest, scale = maximum(power, largest), scale + SIDE
+            largest = arithmetic.sum_power(load(sums, i * SIDE + j, LANES), step, grid)
+            for g in range(groups):
+                power = _largest_product(zero, a_powers, b_powers, i, j, start + g * group, group)
+                if scaled and step.scales_inside:
+                    power = power * arithmetic.scale_power(broadcast(a_scales, g * SIDE + i), step)
+                    power = power * arithmetic.scale_power(load(b_scales, g * SIDE + j, LANES), step)
+                largest = maximum(power, largest)
             store(factors, i * LANES, LANES, arithmetic.per_unit(largest, step))
         for i in range(height):
-            total, per_unit = load(sums, i * SIDE + j, LANES), load(factors, i * LANES, LANES)
-            units, scale = trunc(widen(total) * per_unit), 0
-            for t in range(start, start + step.terms, step.group):
+            per_unit = load(factors, i * LANES, LANES)
+            units = trunc(widen(load(sums, i * SIDE + j, LANES)) * per_unit)
+            for g in range(groups):
                 factor = per_unit
-                if step.scales_inside:
-                    factor = factor * broadcast(a_scales, scale + i) * load(b_scales, scale + j, LANES)
-                units, scale = units + _units(zero, a, b, i, j, t, t + step.group, factor, step), scale + SIDE
+                if scaled and step.scales_inside:
+                    factor = factor * broadcast(a_scales, g * SIDE + i) * load(b_scales, g * SIDE + j, LANES)
+                if scaled and step.exact_groups:
+                    units = units + trunc(_exact_sum(zero, a, b, i, j, start + g * group, group) * factor)
+                else:
+                    units = _add_cut_products(units, zero, a, b, i, j, start, group, factor)
+            store(counts, i * LANES, LANES, units)
+        for i in range(height):
+            units, per_unit = load(counts, i * LANES, LANES), load(factors, i * LANES, LANES)
             store(sums, i * SIDE + j, LANES, arithmetic.finish_step(units, per_unit, grid))
 
 
@@ -154,20 +173,10 @@ def _share(
     memory = np.zeros(4 * depth * SIDE + LANES, np.float32)
     aligned = -memory.ctypes.data % 64 // 4
     panels = memory[aligned : aligned + 4 * depth * SIDE].reshape(4, -1)
-    scales, sums = (
-        np.ones((2, step.terms // step.group * SIDE), np.float32),
-        np.zeros((2, SIDE * SIDE), np.float32),
-    )
-    scratch = (
-        panels[0],
-        panels[1],
-        panels[2],
-        panels[3],
-        scales[0],
-        scales[1],
-        sums[0],
-        np.empty(SIDE * LANES),
-    )
+    scales = np.ones((2, step.terms // step.group * SIDE), np.float32)
+    sums = np.zeros((2, SIDE * SIDE), np.float32)
+    wide = np.empty(SIDE * LANES), np.empty(SIDE * LANES)
+    scratch = panels[0], panels[1], panels[2], panels[3], scales[0], scales[1], sums[0], *wide
     running, result = sums[0], sums[1] if step.promote_every else sums[0]
 
     first_tile, last_tile = share(task, tasks, len(out) * down * across)
@@ -188,10 +197,13 @@ def _share(
                         block = (start + g * step.group) // step.scale_length
                         _pack_scales(scales[0, g * SIDE :], a, pairs[batch, 0], top, height, block, blocks)
                         _pack_scales(scales[1, g * SIDE :], b, pairs[batch, 1], left, width, block, blocks)
-                if narrow and step.fits_float32:
-                    _step(lanes(np.float32, 0.0), scratch, height, width, start - panel, step, grid)
+                place = scratch, height, width, start - panel
+                if not (narrow and step.fits_float32):
+                    _step(lanes(np.float64, 0.0), True, *place, step, grid)
+                elif step.scales_inside or step.exact_groups:
+                    _step(lanes(np.float32, 0.0), True, *place, step, grid)
                 else:
-                    _step(lanes(np.float64, 0.0), scratch, height, width, start - panel, step, grid)
+                    _step(lanes(np.float32, 0.0), False, *place, step, grid)
                 if promoting:
                     _promote(result, running, scales, height, width, step)
         for i in range(height):

@@ -43,7 +43,7 @@ def controls(page):
     )
     yield repaints("Tensor: another tensor, 1024²", partial(choose, page, "Tensor"), MILLION)
     open_tab(page, "GEMM")
-    yield repaints("GEMM: inputs", press, ["fp8", "mxfp8", "nvfp4"])
+    yield repaints("GEMM: inputs and GPU", press, ["bf16", "a100", "fp8", "h100", "mxfp8", "nvfp4"])
     open_tab(page, "Delayed scaling")
     yield repaints("Delayed scaling: format", press, ["e5m2", "e4m3"])
     open_tab(page, "Input casting")

@@ -1,9 +1,14 @@
 """GPUs as data: how each one's tensor cores add."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .errors import require_choice, require_integer
 from .formats import FP16, FP32, Format, FormatLike, get_format
+
+
+def _several(items: Any) -> tuple[Any, ...]:
+    return tuple(items) if isinstance(items, tuple | list) else (items,)
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,14 @@ class TensorCore:
     exact_group: int = 1  # this many products are added exactly first, and aligned by their scales alone
 
     def __post_init__(self) -> None:
-        formats = (self.formats,) if isinstance(self.formats, FormatLike) else self.formats
-        vars(self).update(formats=tuple(map(get_format, formats)), accumulators=tuple(self.accumulators))
         vars(self).update(
-            lowest_exponents=tuple(self.lowest_exponents), block_scales=tuple(map(tuple, self.block_scales))
+            formats=tuple(map(get_format, _several(self.formats))),
+            accumulators=_several(self.accumulators),
+            lowest_exponents=_several(self.lowest_exponents),
+            block_scales=tuple(map(tuple, self.block_scales)),
         )
+        if len(self.lowest_exponents) != 2:
+            raise ValueError("lowest_exponents needs two numbers: for an fp32 and an fp16 accumulator.")
         if any(get_format(format).mantissa_bits > 11 for format in self.formats):
             raise ValueError("A tensor core's formats can have at most 11 mantissa bits.")
         require_integer("terms", self.terms, 1, 256)
@@ -71,7 +79,7 @@ class GPU:
     capabilities: tuple[tuple[int, int], ...] = ()  # the CUDA compute capabilities of the real cards
 
     def __post_init__(self) -> None:
-        vars(self).update(cores=tuple(self.cores), capabilities=tuple(map(tuple, self.capabilities)))
+        vars(self).update(cores=_several(self.cores), capabilities=tuple(map(tuple, self.capabilities)))
         if not all(isinstance(core, TensorCore) for core in self.cores):
             raise TypeError("A GPU's cores must be TensorCore values.")
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -42,10 +41,12 @@ def median_row_error(q: Quantized) -> float:
     return float((error / exact).nanmedian())
 
 
-def compare_schemes(x: torch.Tensor, schemes: Iterable[SchemeLike] = tuple(SCHEMES)) -> pd.DataFrame:
+def compare_schemes(
+    x: torch.Tensor, schemes: Iterable[SchemeLike] | SchemeLike = tuple(SCHEMES)
+) -> pd.DataFrame:
     """One row of statistics for each scheme."""
     rows = {}
-    for scheme in map(get_scheme, schemes):
+    for scheme in map(get_scheme, [schemes] if isinstance(schemes, SchemeLike) else schemes):
         rows[str(scheme)] = scheme_row(quantize(x, scheme, 0 if scheme.rounding == "stochastic" else None))
     return pd.DataFrame.from_dict(rows, orient="index")
 
@@ -140,10 +141,14 @@ def error_against_k(a: torch.Tensor, b: torch.Tensor, timed: bool = False, **set
 
 def compare_gpus(a: torch.Tensor, b: torch.Tensor, **settings: Any) -> pd.DataFrame:
     """Accumulation error against K, with a column for each GPU that can run `gemm(a, b, **settings)`."""
-    columns = {}
+    columns, reasons = {}, []
     for name in GPUS:
-        with suppress(Unsupported):
+        try:
             columns[name] = error_against_k(a, b, **settings, hardware=name).accumulation_error
+        except Unsupported as reason:
+            reasons.append(reason)
+    if not columns:
+        raise Unsupported(f"No GPU can run this. For one, {reasons[-1]}")
     return pd.DataFrame(columns)
 
 

@@ -40,3 +40,16 @@ def test_thinning_keeps_the_amax():
 def test_the_samples_have_their_outliers():
     x = lab.samples.llm()["mlp_activation"].float().abs()
     assert x.max() > 10_000 * x.median()
+
+
+def test_a_product_that_no_gpu_runs_is_refused():
+    with pytest.raises(lab.Unsupported, match="no tensor core for fp32"):
+        lab.studies.compare_gpus(torch.ones(2, 2), torch.ones(2, 2), inputs="fp32")
+
+
+def test_a_changed_input_is_refused():
+    x = torch.randn(4, 4)
+    q = lab.quantize(x, "fp8")
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        lab.studies.median_row_error(q)

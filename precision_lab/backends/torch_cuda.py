@@ -107,4 +107,4 @@ def torch_gemm(problem: Problem) -> Gemm:
         return Gemm("torch", kernel, problem, run(), partial(product, torch.float32), run)
     run = partial(product, torch.float16 if narrow else torch.float32)
     total = run() if problem.c is None else run() + problem.c.float()
-    return Gemm("torch", kernel, problem, round_output(total, problem.out), lambda: total, run)
+    return Gemm("torch", kernel, problem, round_output(total, problem.out), total.detach, run)

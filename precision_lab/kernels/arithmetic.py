@@ -131,7 +131,7 @@ def derive_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid, 
         else:
             decode = binade(amax) * rule.factor
         decode = minimum(maximum(decode, like(amax, FLOAT32_MIN_NORMAL) * 0.5), TOP_BINADE)
-        encode = divide(one, decode)
+        encode = minimum(divide(one, decode), TOP_BINADE)  # 2^−127 is 0 to a CPU set to flush subnormals
     else:
         encode = quotient_scale(grid.largest, amax, rule.encode_limit)
         if rule.kind == POWER_OF_TWO:

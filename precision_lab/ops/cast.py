@@ -29,7 +29,11 @@ def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
             f"{name} is a {type(x).__name__}, which does not hold its values directly. "
             "Pass a plain tensor, such as its full_tensor() or dequantize()."
         )
-    if x.numel() and not x.data_ptr():
+    try:
+        storage_address = x.data_ptr() - x.storage_offset() * x.itemsize
+    except RuntimeError:
+        raise TypeError(f"{name} has no memory of its own, as under torch.func's vmap and grad.") from None
+    if storage_address <= 0 and x.numel():
         raise ValueError(f"{name} has a shape but no memory, as a parameter has while FSDP keeps it sharded.")
     return x.resolve_neg() if x.is_neg() else x
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from ..formats import Format
 from ..kernels import arithmetic
 from .cast import cast
 from .display import Displayed, percent
+
+CHANGED = "The input has been changed in place since it was quantised. Quantise it again."
 
 
 @dataclass(repr=False)
@@ -53,21 +57,23 @@ class Explanation(Displayed):
             yield "error", f"{error:.3g}, or {percent(abs(error / self.input))}"
 
 
-def _position(index: Any, shape: torch.Size) -> tuple[int, ...]:
-    parts, sizes = (tuple(index), shape) if isinstance(index, tuple | list) else ((index,), (shape.numel(),))
+def flat_index(index: Any, shape: tuple[int, ...]) -> int:
+    """Where in the flattened tensor an element lies, given its full index or that place itself."""
+    index = index.tolist() if isinstance(index, torch.Tensor | np.ndarray) else index
+    parts, sizes = (index, shape) if isinstance(index, tuple | list) else ((index,), (math.prod(shape),))
+    pairs = list(zip(parts, sizes, strict=False))
     if len(parts) != len(sizes) or not all(
-        -size <= part < size for part, size in zip(parts, sizes, strict=True)
+        isinstance(at, Integral) and -size <= int(at) < size for at, size in pairs
     ):
         raise IndexError(f"{index} is not one element of a tensor of shape {tuple(shape)}.")
-    flat = np.ravel_multi_index([int(part) for part in parts], sizes, mode="wrap") if sizes else 0
-    return tuple(map(int, np.unravel_index(flat, shape)))
+    return reduce(lambda flat, pair: flat * pair[1] + int(pair[0]) % pair[1], pairs, 0)
 
 
 def explain(q: Any, index: Any) -> Explanation:
     """See `Quantized.explain`."""
     scheme, shape = q.scheme, q.values.shape
-    index = _position(index, shape)
-    flat = int(np.ravel_multi_index(index, shape)) if index else 0
+    flat = flat_index(index, shape)
+    index = tuple(map(int, np.unravel_index(flat, shape)))
     (row, column), (height, width) = divmod(flat, shape[-1:].numel()), q.block_shape
     down, across = row // height, column // width
     block = q.source.reshape(shape[:-1].numel(), -1)[down * height :, across * width :][:height, :width]
@@ -81,7 +87,7 @@ def explain(q: Any, index: Any) -> Explanation:
         element = arithmetic.round_to_grid(scaled, scheme.grid, *noise)
     stored = float(q._elements[index]), float(q.scales[down, across])
     if q.backend == "emulated" and not np.array_equal((element, decode), stored, equal_nan=True):
-        raise RuntimeError("The input has been changed in place since it was quantised. Quantise it again.")
+        raise RuntimeError(CHANGED)
 
     value = float(q.values[index])
     outcomes = {

@@ -12,6 +12,7 @@ from ..errors import require_integer
 from ..kernels import accumulation
 from ..kernels.layout import Operand
 from .display import Displayed
+from .explain import flat_index
 from .problem import Problem
 from .tensor_core import final_scale, make_plan, operands, starting_sum
 
@@ -48,16 +49,15 @@ def _part(x: Operand, row: int, start: int, stop: int, length: int) -> Operand:
     return x._replace(elements=x.elements[row : row + 1, start:stop].contiguous(), scales=scales)
 
 
-def explain_step(problem: Problem, index: tuple[int, int], number: int) -> StepExplanation:
+def explain_step(problem: Problem, index: int | tuple[int, ...], number: int) -> StepExplanation:
     """See `Gemm.explain`."""
     if problem.gpu is None or len(problem.matrix_shape) != 2:
         raise ValueError("Only a product of two matrices with hardware= has steps to explain.")
     plan = make_plan(problem.gpu, problem.schemes, problem.accumulate, problem.promote_every)
     step, k = plan.step, problem.a.shape[-1]
-    sizes = zip(
-        ("row", "column", "step"), (*index, number), (*problem.matrix_shape, -(-k // step.terms)), strict=True
-    )
-    row, column, number = (require_integer(name, at, -size, size - 1) % size for name, at, size in sizes)
+    row, column = divmod(flat_index(index, problem.shape), problem.matrix_shape[1])
+    steps = -(-k // step.terms)
+    number = require_integer("step", number, -steps, steps - 1) % steps
     first, pair = number * step.terms, list(zip(operands(problem, plan), (row, column), strict=True))
 
     # The running sum dates from the last promotion, or from the start.

@@ -33,7 +33,7 @@ class GemmStats(Displayed):
     accumulation_error: float  # from adding up the products
     output_error: float  # from rounding the accumulator
     max_error: float  # max |got − exact| / max |exact|
-    nonfinite_count: int  # NaN and infinite entries of the result
+    nonfinite_count: int  # entries that are NaN or infinite, in the result or in exact
 
     @property
     def sqnr_db(self) -> float:
@@ -49,7 +49,7 @@ class GemmStats(Displayed):
         yield "from the output", percent(self.output_error)
         yield "largest error", f"{percent(self.max_error)} of the largest entry"
         if self.nonfinite_count:
-            yield "not finite", f"{self.nonfinite_count:,} entries are NaN or infinite"
+            yield "not finite", f"{self.nonfinite_count:,} entries are NaN or infinite, or should be"
 
 
 @dataclass(repr=False, eq=False)
@@ -63,10 +63,15 @@ class Gemm(Displayed):
     _accumulator: Callable[[], torch.Tensor]  # a real kernel with a narrow output has to run again to show it
     _run: Callable[[], object]
 
+    def __post_init__(self) -> None:
+        self._problem.watch(self._output)
+
     @cached_property
     def values(self) -> torch.Tensor:
         """The result on the output format's grid, in float32."""
-        return self._output.float().reshape(self._problem.shape)
+        # The statistics need the output as it was. Copying it would slow a real kernel, so that is watched.
+        copy = self.backend == "emulated" or self._output.is_inference()
+        return self._output.to(torch.float32, copy=copy).reshape(self._problem.shape)
 
     @property
     def inputs(self) -> tuple[Quantized, Quantized]:
@@ -80,7 +85,7 @@ class Gemm(Displayed):
         self._problem.require_unchanged()
         return self._in_float64(self._problem.a, self._problem.b)
 
-    def explain(self, index: tuple[int, int], step: int = -1) -> StepExplanation:
+    def explain(self, index: int | tuple[int, ...], step: int = -1) -> StepExplanation:
         """One step of the tensor core that computes this entry, with what each term loses."""
         self._problem.require_unchanged()
         return explain_step(self._problem, index, step)
@@ -113,7 +118,7 @@ class Gemm(Displayed):
             accumulation_error=relative(_added_error(quantized, accumulated), whole),
             output_error=relative(_added_error(accumulated, got), whole),
             max_error=relative(amax(got - exact), amax(exact)),
-            nonfinite_count=self.values.numel() - int(self.values.isfinite().sum()),
+            nonfinite_count=self._output.numel() - int(got.isfinite().sum()),
         )
 
     def _title(self) -> str:
@@ -158,4 +163,4 @@ def emulate_gemm(problem: Problem) -> Gemm:
         kernel = f"a sum that is rounded to {problem.accumulate} after every product"
     problem.snapshot()
     total = run()
-    return Gemm("emulated", kernel, problem, round_output(total, problem.out), lambda: total, run)
+    return Gemm("emulated", kernel, problem, round_output(total, problem.out), total.detach, run)

@@ -27,7 +27,7 @@ class Leaf(NamedTuple):
     before: torch.dtype
     after: torch.dtype
     action: str  # "cast", "kept", "unchanged" or "not a float"
-    rel_error: float = 0.0  # over its finite values; infinite if one overflowed
+    rel_error: float = 0.0  # infinite if a value overflowed, or an infinity did not survive
     max_error: float = 0.0  # the largest absolute change
 
     @property
@@ -78,7 +78,7 @@ def _map_tensors(node: Any, visit: Callable[[torch.Tensor, Path], torch.Tensor],
         if not isinstance(node, MutableMapping):
             return type(node)(items)  # type: ignore[call-arg]
         # A shallow copy of an arbitrary mapping could share its store with the original.
-        rebuilt = copy.deepcopy(node, {id(value): value for value in node.values()})
+        rebuilt = copy.deepcopy(node, {id(part): part for item in node.items() for part in item})
         for key, value in items.items():
             rebuilt[key] = value
         return rebuilt
@@ -107,14 +107,15 @@ def _cast_leaf(x: torch.Tensor, format: Format) -> tuple[torch.Tensor, float, fl
     exact = x.detach().to(rounded.dtype)
     change = rounded.detach() - exact
     if not math.isfinite(change.sum()):
-        finite = exact.isfinite()
-        exact, change = exact.where(finite, 0), change.where(finite, 0).nan_to_num_(*[math.inf] * 3)
+        intact = exact.isnan() | (rounded == exact)
+        change = change.where(~intact, 0).nan_to_num_(math.inf, math.inf, math.inf)
+        exact = exact.nan_to_num(0, 0, 0)
     # The values are already on the grid, so this conversion is exact.
     result = rounded.to(format.dtype or torch.float32)
     return result, relative(norm(change), norm(exact)), amax(change)
 
 
-def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str = ()) -> CastInputs:
+def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str | None = ()) -> CastInputs:
     """The tree with its floating-point tensors cast, and what each one lost.
 
     With `format=None` nothing is cast. Otherwise every float is, as in FSDP, except under the paths in
@@ -129,7 +130,7 @@ def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str 
     ['cast', 'kept', 'kept', 'not a float']
     """
     target = None if format is None else get_format(format)
-    patterns = [keep] if isinstance(keep, str) else list(map(str, keep))
+    patterns = [keep] if isinstance(keep, str) else list(map(str, keep or ()))
     leaves: list[Leaf] = []
     used: set[str] = set()
 

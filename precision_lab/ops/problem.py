@@ -14,6 +14,7 @@ from .cast import cast, require_float_tensor
 from .delayed import DelayedScaler
 from .quantize import Quantized, quantize_by_rule
 from .scheme import Scheme, SchemeLike, get_scheme
+from .watched import Watched
 
 Input = SchemeLike | DelayedScaler
 Inputs = SchemeLike | tuple[Input, Input]
@@ -74,21 +75,18 @@ class Problem:
             self.c = c.clone().expand(self.shape).reshape(self.matrix_shape)
         if len(devices := {str(x.device) for x in (a, b, c) if x is not None}) > 1:
             raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")
-        self._versions = self._current_versions()
+        self._watched = [Watched(self.a), Watched(self.b)]
 
     def snapshot(self) -> None:
         """Copies the operands, so that statistics read later do not depend on what becomes of them."""
-        self.a, self.b = copy_of(self.a), copy_of(self.b)
-        self._versions = self._current_versions()
+        self.a, self.b, self._watched = copy_of(self.a), copy_of(self.b), []
 
-    def _current_versions(self) -> list[int]:
-        return [0 if x.is_inference() else x._version for x in (self.a, self.b)]
+    def watch(self, x: torch.Tensor) -> None:
+        self._watched.append(Watched(x))
 
     def require_unchanged(self) -> None:
-        if self._versions != self._current_versions():
-            raise RuntimeError(
-                "An operand was changed in place after the product. Read .stats before changing it."
-            )
+        if any(watched.changed for watched in self._watched):
+            raise RuntimeError("An operand or the result has been changed in place. Read .stats before that.")
 
     @property
     def is_plain(self) -> bool:
@@ -150,6 +148,7 @@ def _as_stored(scheme: Scheme, x: torch.Tensor) -> Scheme:
 def _seed_pair(schemes: tuple[Scheme, Scheme], seed: int | None) -> list[int | None]:
     if seed is None:
         return [None, None]
+    seed = require_integer("seed", seed, 0)
     if all(scheme.rounding != "stochastic" for scheme in schemes):
         raise ValueError("A seed has no effect unless an input's scheme has rounding='stochastic'.")
     return [2 * seed + i if scheme.rounding == "stochastic" else None for i, scheme in enumerate(schemes)]

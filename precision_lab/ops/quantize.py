@@ -13,10 +13,11 @@ from ..formats import BF16
 from ..kernels import arithmetic
 from .cast import cast, require_float_tensor, resolve_seed
 from .display import Displayed
-from .explain import Explanation, explain
+from .explain import CHANGED, Explanation, explain
 from .hadamard import rotate
 from .scheme import Scheme
 from .stats import QuantizeStats, amax
+from .watched import Watched
 
 
 @dataclass(repr=False, eq=False)
@@ -28,7 +29,7 @@ class Quantized(Displayed):
     """
 
     scheme: Scheme
-    source: torch.Tensor  # what was quantised; the caller's own memory unless it had to be converted
+    _source: Watched
     values: torch.Tensor  # dequantised, in float32
     scales: (
         torch.Tensor
@@ -38,6 +39,13 @@ class Quantized(Displayed):
     _elements: torch.Tensor
     _totals: Any
     backend: str = "emulated"
+
+    @property
+    def source(self) -> torch.Tensor:
+        """What was quantised: the caller's own memory, unless it had to be converted."""
+        if self._source.changed:
+            raise RuntimeError(CHANGED)
+        return self._source.tensor
 
     @cached_property
     def elements(self) -> torch.Tensor:
@@ -121,4 +129,4 @@ def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, s
         x = cast(rotate(x, scheme.rotates_columns), BF16)
     seed = resolve_seed(scheme.rounding, seed)
     values, elements, scales, totals = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed)
-    return Quantized(scheme, x, values, scales, seed, rule, elements, totals)
+    return Quantized(scheme, Watched(x), values, scales, seed, rule, elements, totals)

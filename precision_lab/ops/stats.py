@@ -15,10 +15,11 @@ def amax(x: torch.Tensor) -> float:
 
 
 def norm(x: torch.Tensor) -> float:
-    """The Euclidean norm, at any magnitude that float32 holds."""
+    """The Euclidean norm, at any magnitude."""
     if 1e-20 < (squares := float(x.square().sum())) < math.inf:
         return math.sqrt(squares)
-    return float(torch.linalg.vector_norm(x, dtype=torch.float64))
+    largest = amax(x)
+    return largest * float((x.double() / largest).norm()) if 0 < largest < math.inf else largest
 
 
 def relative(error_norm: float, exact_norm: float) -> float:

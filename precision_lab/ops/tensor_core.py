@@ -42,10 +42,16 @@ def _choose_core(gpu: GPU, schemes: tuple[Scheme, Scheme], accumulate: Format, p
         raise Unsupported(f"{gpu} has no tensor core for {formats}. Its cores multiply: {known}.")
     stored = {(_STORED_SCALES.get(str(scheme.scale)), _block_length(scheme)) for scheme in schemes}
     inside = [core for core in cores if len(stored) == 1 and stored <= set(core.block_scales)]
-    if not inside and not promoting and (length := max(n if kind else 0 for kind, n in stored)):
+    lengths = [n for _, n in stored if n]
+    if not inside and any(n % cores[0].terms for n in lengths):
+        raise Unsupported(
+            f"{gpu} adds {cores[0].terms} products at once, and has no instruction for the scales of "
+            f"{schemes[0]} × {schemes[1]}, which change every {min(lengths)} along K."
+        )
+    if not inside and not promoting and any(kind and n for kind, n in stored):
         raise Unsupported(
             f"{gpu} has no instruction that applies the block scales of {schemes[0]} × {schemes[1]}. "
-            f"Pass promote_every={length} to apply them in float32 between instructions."
+            f"Pass promote_every={math.gcd(*lengths)} to apply them in float32 between instructions."
         )
     for core in inside or [core for core in cores if not core.block_scales]:
         if any(accumulate == {"fp32": FP32, "fp16": FP16}[name] for name in core.accumulators):

@@ -73,16 +73,15 @@ class GemmView(View):
         )
         return {"inputs": self["inputs"], "accumulate": self["accumulate"], **promotion}
 
+    def _able_gpus(self) -> list[str]:
+        scheme, interval = get_scheme(self["inputs"]), self._shared_settings().get("promote_every")
+        settings = (scheme, scheme), get_format(self["accumulate"]), interval
+        return [name for name, gpu in GPUS.items() if can_run(gpu, *settings)]
+
     def control_changed(self, name: str) -> None:
         """A recipe that the chosen GPU lacks moves to one that has it. Choosing a GPU shows its refusal."""
-        if name in ("inputs", "accumulate") and self["hardware"]:
-            settings = (
-                (get_scheme(self["inputs"]),) * 2,
-                get_format(self["accumulate"]),
-                self["promote_every"] or None,
-            )
-            able = (gpu for gpu in (self["hardware"], *reversed(GPUS)) if can_run(GPUS[gpu], *settings))
-            self.controls["hardware"].value = next(able, "")
+        if name in ("inputs", "accumulate") and self["hardware"] not in (able := ["", *self._able_gpus()]):
+            self.controls["hardware"].value = able[-1]
         self.controls["promote_every"].disabled = not self["hardware"]
 
     def draw(self) -> Drawing:
@@ -100,7 +99,8 @@ class GemmView(View):
         real, why_not = _real_kernel(a, b, settings) if device.on_cuda(a) else (None, "")
         table = studies.error_against_k(a, b, timed=real is not None, **settings)
         step = gemm(a, b, **settings).explain((0, 0)) if gpu and a.numel() and b.numel() else None
-        spec = overview(table, studies.compare_gpus(a, b, **shared), gpu, step, real)
+        gpus = studies.compare_gpus(a, b, **shared) if self._able_gpus() else pd.DataFrame()
+        spec = overview(table, gpus, gpu, step, real)
         self.note(f"A's last {len(a)} rows × B's first {b.shape[1]}: {table.kernel.iloc[-1]}. {why_not}")
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"
@@ -108,9 +108,10 @@ class GemmView(View):
             f"settings = dict({keywords(settings)})\n"
             "g = lab.gemm(a, b, **settings)\n"
             "print(g)\n"
-            "lab.figures.error_against_k(lab.studies.error_against_k(a, b, **settings)).show()\n"
-            f"lab.figures.compare_gpus(lab.studies.compare_gpus(a, b, {keywords(shared)})).show()"
+            "lab.figures.error_against_k(lab.studies.error_against_k(a, b, **settings)).show()"
         )
+        if not gpus.empty:
+            code += f"\nlab.figures.compare_gpus(lab.studies.compare_gpus(a, b, {keywords(shared)})).show()"
         if step:
             code += "\nlab.figures.accumulation_step(g.explain((0, 0))).show()"
         label = badge("emulated", a.device) + ("" if real is None else " · stars: torch")

@@ -93,10 +93,11 @@ def test_auto_says_why_it_emulates_and_a_name_never_falls_back(settings, capabil
         lab.gemm(x, x, backend="torch", **settings)
 
 
-def test_statistics_refuse_operands_changed_since(stand_in):
+@pytest.mark.parametrize("operand", [True, False])
+def test_statistics_refuse_tensors_changed_since(operand, stand_in):
     x = torch.randn(16, 16)
     g = lab.gemm(x, x, backend="torch")
-    x.add_(1)
+    (x if operand else g.values).add_(1)
     with pytest.raises(RuntimeError, match="changed in place"):
         _ = g.stats
 

@@ -12,6 +12,7 @@ import pytest
 def compiled():
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])  # a GPU machine may have no install
     script = Path(__file__).with_name("compile_for_sm90.py")
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -147,6 +147,13 @@ def test_a_lazily_negated_view_is_read_as_torch_reads_it():
     assert lab.cast(torch.tensor([1 + 2j]).conj().imag, "bf16").tolist() == [-2.0]
 
 
+def test_a_view_of_freed_memory_is_refused():
+    view = torch.ones(4096)[1024:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        lab.cast(view, "e4m3")
+
+
 def test_large_results_behave_like_any_tensor():
     x = torch.randn(1200, 1000, requires_grad=True)
     got = lab.cast(x.T, "bf16")

@@ -86,6 +86,12 @@ def test_overflow_is_blamed_on_the_stage_where_it_happens():
     assert stats.nonfinite_count == 1
 
 
+def test_an_infinity_that_the_cast_hides_is_counted():
+    assert (
+        lab.gemm(torch.tensor([[math.inf], [1]]), torch.ones(1, 3), inputs="e4m3").stats.nonfinite_count == 3
+    )
+
+
 def test_hadamard_cancels():
     a, b = torch.randn(8, 70), torch.randn(70, 8)
     assert lab.gemm(a, b, inputs=lab.Scheme("fp16", (1, 16), hadamard=True)).stats.rel_error < 2.0**-7
@@ -96,8 +102,10 @@ def test_the_reference_waits_until_read_and_survives_changed_operands():
     exact = a.double() @ b.double()
     g = lab.gemm(a, b)
     assert "exact" not in vars(g)
+    expected = relative(g.values, exact)
     a.data.zero_()
-    assert g.stats.rel_error == pytest.approx(relative(g.values, exact))
+    g.values.relu_()
+    assert g.stats.rel_error == pytest.approx(expected)
 
 
 def test_autocast_and_matmul_precision_change_nothing():

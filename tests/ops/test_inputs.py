@@ -80,6 +80,11 @@ def test_hugging_face_objects_keep_their_type_and_the_originals_their_values():
         assert batch.last_hidden_state.dtype == batch["last_hidden_state"].dtype == torch.float32
 
 
+def test_keys_keep_their_identity():
+    key = torch.nn.Identity()
+    assert list(lab.cast_inputs({key: torch.ones(1)}, "bf16").tree) == [key]
+
+
 def test_gradients_flow():
     x = torch.randn(3, requires_grad=True)
     lab.cast_inputs({"x": [x * 2]}, "bf16").tree["x"][0].sum().backward()
@@ -90,6 +95,8 @@ def test_overflow_is_explicit_and_reported():
     mask = torch.tensor([0, -math.inf, torch.finfo().min])
     assert lab.cast_inputs(mask[:2], "fp16").leaves[0].rel_error == 0
     assert lab.cast_inputs(mask, "fp16").leaves[0].rel_error == math.inf
+    assert lab.cast_inputs(mask[:2], "e5m2").leaves[0].max_error == math.inf
+    assert lab.cast_inputs(torch.ones(2).double() * 1e-200, "bf16").leaves[0].rel_error == 1
     assert lab.cast_inputs(mask, "e5m2").tree.float().tolist() == [0, -57344, -57344]
 
 

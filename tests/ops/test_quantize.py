@@ -188,8 +188,10 @@ def test_explain_walks_one_value():
     assert (step.block, step.block_amax, step.encode_scale, step.scale) == ((1, 0), 896, 0.5, 2)
     assert (step.below, step.above, step.element, step.value) == (1.25, 1.375, 1.25, 2.5)
     assert [q.explain(i).outcome for i in (0, 2, -2)] == ["exact", "rounded", "flushed"]
-    with pytest.raises(IndexError, match="not one element"):
-        q.explain((3, 0))
+    assert q.explain(torch.tensor([1, -2])) == step
+    for index in (3, 0), (0.5, 1), (1,):
+        with pytest.raises(IndexError, match="not one element"):
+            q.explain(index)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +210,14 @@ def test_explain_notices_a_changed_input():
     x.data.neg_()
     with pytest.raises(RuntimeError, match="changed in place"):
         q.explain(0)
+
+
+def test_zeros_survive_a_cpu_that_flushes_subnormals():
+    torch.set_flush_denormal(True)
+    try:
+        assert not lab.quantize(torch.zeros(2, 64), "mxfp8").values.any()
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_a_scheme_prints_as_the_code_that_builds_it():

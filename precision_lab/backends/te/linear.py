@@ -107,4 +107,4 @@ def te_gemm(problem: Problem) -> Gemm:
         total = total + problem.c.float()
     problem.quantizer = te_quantize
     kernel = f"te.Linear under {type(recipe).__name__}, with{'' if split else 'out'} the split accumulator"
-    return Gemm("te", kernel, problem, round_output(total, problem.out), lambda: total, product)
+    return Gemm("te", kernel, problem, round_output(total, problem.out), total.detach, product)

@@ -11,6 +11,7 @@ from ...ops.cast import cast, require_float_tensor
 from ...ops.hadamard import rotate
 from ...ops.quantize import Quantized
 from ...ops.scheme import Scheme
+from ...ops.watched import Watched
 from ..device import require_cuda
 from .library import load, require_shape
 
@@ -114,4 +115,4 @@ def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: 
     values, elements = (elements * spread * outer).reshape(x.shape), elements.reshape(x.shape)
     source = cast(rotate(x, False), BF16) if scheme.hadamard else x
     totals = kernels.measure(source, elements, values, scheme.grid)
-    return Quantized(scheme, source, values, scales, None, rule, elements, totals, "te")
+    return Quantized(scheme, Watched(source), values, scales, None, rule, elements, totals, "te")

@@ -1,0 +1,21 @@
+"""Notices that a tensor which a result still refers to has been written to."""
+
+from typing import Any
+
+import torch
+
+
+class Watched:
+    """It reads torch's version counter, which inference tensors lack and writes through `.data` skip."""
+
+    __slots__ = ("_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._version = tensor, None if tensor.is_inference() else tensor._version
+
+    @property
+    def changed(self) -> bool:
+        return self._version is not None and self._version != self.tensor._version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watched, (self.tensor,)  # a copy has a counter of its own

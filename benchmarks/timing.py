@@ -18,11 +18,13 @@ def race(rivals: Mapping[str, Callable[[], object]], device: str, seconds: float
     for _ in range(3):
         for name, call in rivals.items():
             wait()
-            end = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < end:
+            begun, calls = time.perf_counter(), 0
+            # A single call can be slow by chance, so make three unless each is long.
+            while (start := time.perf_counter()) < begun + seconds * (1 if calls >= 3 else 5):
                 call()
                 wait()
                 times[name].append(time.perf_counter() - start)
+                calls += 1
     return {name: 1e3 * statistics.median(values) for name, values in times.items()}
 
 

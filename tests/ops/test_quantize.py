@@ -72,9 +72,17 @@ def test_random_problems_equal_the_oracle(seed, device):
 
 @pytest.mark.parametrize(
     ("shape", "block"),
-    [((3, 40_001), (1, -1)), ((3, 40_001), (2, 1000)), ((1500, 70), (-1, 1)), ((300, 300), (200, 200))],
+    [
+        ((3, 40_001), (1, -1)),
+        ((3, 40_001), (2, 1000)),
+        ((1500, 70), (-1, 1)),
+        ((65, 16_500), (-1, 1)),
+        ((300, 300), (200, 200)),
+    ],
 )
-def test_blocks_and_rows_larger_than_a_tile(shape, block, device):
+def test_blocks_and_rows_larger_than_a_tile(shape, block, device, request):
+    if shape[0] == 65 and "triton" in request.node.name:
+        pytest.skip("too large for the interpreter")
     check(heavy_tailed(*shape).to(device), "e4m3", block, "e4m3")
 
 

@@ -24,6 +24,9 @@ from .tally import RUN, TILE, TOTALS, tally_run
 from .threads import ceil_div, inline, parallel, serial, share
 
 
+COLUMN_ROWS = 64
+
+
 @inline
 def _run_amax(amax: Any, x: Memory, start: int, stop: int) -> Any:
     for i in range(start, stop, LANES):
@@ -70,6 +73,18 @@ def _block_amaxes(amaxes: Any, x: Memory, stride: int, block: Pair, rows: Pair, 
     return blocks
 
 
+@inline
+def _spans_columns(layout: Layout, block: Pair) -> bool:
+    """Whether each block is a whole, long column. Rows are then shared out, after a pass for the amaxes."""
+    return block[0] == layout.rows and block[1] == 1 and layout.rows >= COLUMN_ROWS and layout.columns > 1
+
+
+@serial
+def _column_amax_share(task: int, tasks: int, amaxes: Any, x: Memory, layout: Layout) -> None:
+    rows = share(task, tasks, layout.rows)
+    _block_amaxes(amaxes[task], x, layout.columns, (layout.rows, 1), rows, (0, layout.columns))
+
+
 @serial
 def _quantize_share(
     task: int,
@@ -80,6 +95,7 @@ def _quantize_share(
     block: Pair,
     tile: Pair,
     tensor_amax: float,
+    known: Any,
     rule: ScaleRule,
     grid: Grid,
     e4m3: Grid,
@@ -101,8 +117,10 @@ def _quantize_share(
         bottom, right = min(top + tile[0], layout.rows), min(left + tile[1], layout.columns)
         # A tile is whole rows or one band of blocks, so its scales are consecutive.
         first = top // block[0] * blocks_across + left // block[1]
-        if one_block:
-            encodes[0], blocks = tensor_amax, 1
+        if len(known):
+            blocks = 1 if one_block else right - left
+            for b in range(blocks):
+                encodes[b] = known[first + b]
         else:
             blocks = _block_amaxes(encodes, x, layout.columns, block, (top, bottom), (left, right))
         for b in range(0, blocks, LANES):
@@ -146,6 +164,8 @@ def _tile_shape(layout: Layout, block: Pair) -> Pair:
     """Whole blocks, in long rows. The thread count takes no part, so the sums do not depend on it."""
     if block[0] == layout.rows and block[1] == layout.columns:
         block = (1, 1)
+    if _spans_columns(layout, block):
+        return max(COLUMN_ROWS, TILE // layout.columns), min(layout.columns, TILE)
     columns = TILE
     if layout.rows < 2 * block[0]:  # a single band can be shared out only by columns
         columns = min(columns, ceil_div(layout.columns, 2 * LANES) * LANES, max(RUN, TILE // block[0]))
@@ -175,16 +195,44 @@ def _quantize(
             for task in prange(tasks):
                 amax = max(amax, _amax_share(np.int64(task), tasks, x, size))
 
+    known = np.full(
+        int(block[0] * block[1] == size), amax, np.float32
+    )  # the blocks' amaxes, if tiles share them
+    if _spans_columns(layout, block):
+        parts = np.zeros((tasks, layout.columns + LANES), np.float32)
+        if tasks == 1:
+            _column_amax_share(np.int64(0), tasks, parts, x, layout)
+        else:
+            for task in prange(tasks):
+                _column_amax_share(np.int64(task), tasks, parts, x, layout)
+        for other in range(1, tasks):
+            for column in range(layout.columns):
+                parts[0, column] = max(parts[0, column], parts[other, column])
+        known = parts[0]
+
     tile = _tile_shape(layout, block)
     totals = np.zeros((ceil_div(layout.rows, tile[0]) * ceil_div(layout.columns, tile[1]), TOTALS))
     if tasks == 1:
         _quantize_share(
-            np.int64(0), tasks, x, outputs, layout, block, tile, amax, rule, grid, e4m3, key, totals
+            np.int64(0), tasks, x, outputs, layout, block, tile, amax, known, rule, grid, e4m3, key, totals
         )
     else:
         for task in prange(tasks):
             _quantize_share(
-                np.int64(task), tasks, x, outputs, layout, block, tile, amax, rule, grid, e4m3, key, totals
+                np.int64(task),
+                tasks,
+                x,
+                outputs,
+                layout,
+                block,
+                tile,
+                amax,
+                known,
+                rule,
+                grid,
+                e4m3,
+                key,
+                totals,
             )
     for t in range(1, len(totals)):
         for k in range(TOTALS - 1):

@@ -7,46 +7,62 @@ from .backends import gemm, quantize
 from .errors import Unsupported
 from .formats import FORMATS, Format, get_format
 from .hardware import GPU, GPUS, TensorCore
+from .models.emulate import Emulation, emulate
+from .models.train import read_log, train
 from .ops.cast import cast
 from .ops.delayed import DelayedScaler
 from .ops.gemm import Gemm
 from .ops.inputs import cast_inputs
 from .ops.quantize import Quantized
 from .ops.scheme import SCHEMES, Scheme, get_scheme
+from .recipes import RECIPES, Delayed, Notice, Product, Recipe, recipe
 
 if TYPE_CHECKING:
     from . import figures, samples, studies
-    from .widgets import explore
+    from .models.compare import compare
+    from .widgets import explore, training
 
 __all__ = [
     "FORMATS",
     "GPU",
     "GPUS",
+    "RECIPES",
     "SCHEMES",
+    "Delayed",
     "DelayedScaler",
+    "Emulation",
     "Format",
     "Gemm",
+    "Notice",
+    "Product",
     "Quantized",
+    "Recipe",
     "Scheme",
     "TensorCore",
     "Unsupported",
     "cast",
     "cast_inputs",
+    "compare",
+    "emulate",
     "explore",
     "figures",
     "gemm",
     "get_format",
     "get_scheme",
     "quantize",
+    "read_log",
+    "recipe",
     "samples",
     "studies",
+    "train",
+    "training",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """The upper layers load on first use, so that the ops work where plotly and Jupyter are absent."""
-    if name == "explore":
-        return import_module(".widgets", __name__).explore
+    if home := {"explore": ".widgets", "training": ".widgets", "compare": ".models.compare"}.get(name):
+        return getattr(import_module(home, __name__), name)
     if name in ("figures", "samples", "studies"):
         return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -58,3 +58,8 @@ def model_inputs(tokens: int = 8192) -> dict[str, object]:
         "image_grid": torch.tensor([[1, 257, 1001]]),
         "attention_mask": torch.ones(256, dtype=torch.bool),
     }
+
+
+def text() -> str:
+    """About 270 tokens of prose, dialogue and code, written for this project."""
+    return (files(__package__) / "data" / "harbour.txt").read_text("utf-8")

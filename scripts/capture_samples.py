@@ -6,34 +6,16 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from precision_lab import samples
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYER, TOKENS = 11, 256  # this layer's MLP is where the model's massive activations begin
 OUTPUT = Path(__file__).parents[1] / "precision_lab" / "data" / "smollm2.npz"
-TEXT = """\
-The harbour town kept two clocks, one on the church and one on the customs house, and they had not agreed \
-since 1874. Fishermen set out by the first and were taxed by the second. Nobody minded until the railway \
-came, and a timetable had to be printed.
-
-A surveyor was sent for. She measured the noon shadow on eleven clear days, wrote the results in a green \
-notebook, and found that both clocks were wrong: the church by 4 minutes, the customs house by 7. The \
-council thanked her and voted to take the average.
-
-Q: Why does a small error matter so much here?
-A: Because it is added every day. A clock that loses three seconds an hour is more than seven hours behind \
-after a year, although no single hour looks wrong.
-
-def drift(seconds_per_hour, days):
-    return seconds_per_hour * 24 * days / 3600
-
-Years later the notebook turned up in an attic, with a recipe for herring on the last page: salt the fish \
-overnight, rinse it twice, and lay it in vinegar with onion, pepper and a bay leaf. The museum now shows it \
-open at that page, since visitors found the arithmetic dull and kept asking what she had eaten for lunch.
-"""
 
 
 def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids[:, :TOKENS]
+    tokens = AutoTokenizer.from_pretrained(MODEL)(samples.text(), return_tensors="pt").input_ids[:, :TOKENS]
     assert tokens.shape[1] == TOKENS
     layer, seen = model.model.layers[LAYER], {}
 

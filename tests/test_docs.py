@@ -39,7 +39,7 @@ def test_page_examples(path, monkeypatch):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path):
-    cells = NotebookClient(nbformat.read(path, 4), timeout=120, store_widget_state=False).execute().cells
+    cells = NotebookClient(nbformat.read(path, 4), timeout=300, store_widget_state=False).execute().cells
     outputs = [cell.outputs for cell in cells if cell.cell_type == "code"]
     assert all(outputs) and not any(output.get("name") == "stderr" for cell in outputs for output in cell)
 

@@ -14,6 +14,8 @@ from .te.linear import te_gemm
 from .te.quantizers import te_quantize
 from .torch_cuda import torch_gemm
 
+BACKENDS = ("auto", "emulated", "torch", "te")
+
 
 def _refusal(backend: str, reason: Unsupported) -> Unsupported:
     return Unsupported(f"backend={backend!r} cannot run this: {reason}. backend='emulated' runs anywhere.")
@@ -44,7 +46,7 @@ def quantize(
         raise _refusal(backend, reason) from None
 
 
-def _run(problem: Problem, backend: str) -> Gemm:
+def run_problem(problem: Problem, backend: str) -> Gemm:
     if backend == "emulated" or (backend == "auto" and (problem.gpu or not device.on_cuda(problem.a))):
         return emulate_gemm(problem)
     if problem.a.is_inference() or problem.b.is_inference():  # these keep no record of being changed
@@ -88,8 +90,8 @@ def gemm(
     >>> gemm(ones, ones.T).values.item(), gemm(ones, ones.T, accumulate="bf16").values.item()
     (1000.0, 256.0)
     """
-    require_choice("backend", backend, ("auto", "emulated", "torch", "te"))
+    require_choice("backend", backend, BACKENDS)
     problem = Problem(a, b, c, inputs, accumulate, out, hardware, promote_every, seed)
-    result = _run(problem, backend)
+    result = run_problem(problem, backend)
     problem.record_amaxes()
     return result

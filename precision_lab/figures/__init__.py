@@ -3,10 +3,12 @@
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from ..models.compare import Comparison
 from ..ops.explain_step import StepExplanation
 from ..ops.inputs import CastInputs
 from ..ops.quantize import Quantized
 from . import delayed, gemm, inputs, tensor
+from .models import METRICS, layer_heatmap, layer_matrix, training_curves
 from .step import step_panel
 from .style import alone
 
@@ -49,3 +51,14 @@ def delayed_scaling(table: pd.DataFrame) -> Figure:
 def cast_inputs(result: CastInputs) -> Figure:
     """Draws the result of `cast_inputs`, leaf by leaf."""
     return Figure(inputs.leaves(result))
+
+
+def layers(comparison: Comparison, recipe: str, metric: str = "rel_error") -> Figure:
+    """The layer × tensor heatmap of "rel_error", "flushed_fraction" or "clipped_fraction"."""
+    matrix = layer_matrix(comparison, recipe, metric)
+    return Figure(layer_heatmap(matrix, f"{METRICS[metric]} under {recipe}"))
+
+
+def training(log: pd.DataFrame) -> Figure:
+    """Draws `train` or `read_log`. Logs of several recipes can be joined with `pandas.concat`."""
+    return Figure(training_curves(log))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from .scheme import Scheme, reciprocal
 
 ALGORITHMS = ("max", "most_recent")
 STATE_VERSION = 1
+
+
+@lru_cache(maxsize=4096)
+def _fixed_scheme(format: Format, scale: float) -> Scheme:
+    return Scheme(format, scale=scale, saturate=True)
 
 
 class DelayedScaler(Displayed):
@@ -66,7 +72,7 @@ class DelayedScaler(Displayed):
     @property
     def scheme(self) -> Scheme:
         """The fixed scale of this step."""
-        return Scheme(self.format, scale=self.rule.factor, saturate=True)
+        return _fixed_scheme(self.format, self.rule.factor)
 
     def record_amax(self, amax: float) -> None:
         self._history[0] = max(self._history[0], amax)

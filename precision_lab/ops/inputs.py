@@ -65,11 +65,11 @@ class CastInputs(Displayed):
             yield leaf.path, str(leaf.shape), leaf.dtypes, leaf.action, *loss
 
 
-def _map_tensors(node: Any, visit: Callable[[torch.Tensor, Path], torch.Tensor], path: Path = ()) -> Any:
+def map_tensors(node: Any, visit: Callable[[torch.Tensor, Path], torch.Tensor], path: Path = ()) -> Any:
     """A copy of the containers, each of its own type, with every tensor replaced."""
 
     def child(key: Any, value: Any) -> Any:
-        return _map_tensors(value, visit, (*path, str(key)))
+        return map_tensors(value, visit, (*path, str(key)))
 
     if isinstance(node, torch.Tensor):
         return visit(node, path)
@@ -148,7 +148,7 @@ def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str 
         leaves.append(leaf)
         return x
 
-    result = _map_tensors(tree, visit)
+    result = map_tensors(tree, visit)
     if unused := [pattern for pattern in patterns if pattern not in used]:
         paths = ", ".join(leaf.path for leaf in leaves)
         raise ValueError(f"keep={unused} matches no tensor. The paths are: {paths}.")

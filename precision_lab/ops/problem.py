@@ -38,7 +38,9 @@ class Problem:
         a, b = require_float_tensor(a, "a").detach(), require_float_tensor(b, "b").detach()
         pair = _as_pair(inputs)
         self._scalers = [x if isinstance(x, DelayedScaler) else None for x in pair]
-        left, right = _checked(*(x.scheme if isinstance(x, DelayedScaler) else get_scheme(x) for x in pair))
+        left, right = check_rotation(
+            *(x.scheme if isinstance(x, DelayedScaler) else get_scheme(x) for x in pair)
+        )
         self.schemes = _as_stored(left, a), _as_stored(right, b)
         self.rules = [
             (scaler or scheme).rule for scaler, scheme in zip(self._scalers, self.schemes, strict=True)
@@ -132,7 +134,7 @@ def _as_pair(inputs: Inputs) -> tuple[Input, Input]:
     return pair
 
 
-def _checked(left: Scheme, right: Scheme) -> tuple[Scheme, Scheme]:
+def check_rotation(left: Scheme, right: Scheme) -> tuple[Scheme, Scheme]:
     if left.hadamard != right.hadamard or left.rotates_columns or right.rotates_columns:
         raise ValueError("A Hadamard transform cancels in a product only if both operands have it along K.")
     return left, right

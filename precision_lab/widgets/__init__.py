@@ -1,6 +1,6 @@
 """The explorer: controls wired to ops and figures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -8,13 +8,18 @@ import torch
 from IPython import get_ipython
 from IPython.display import HTML, display
 
+from ..models.compare import Comparison
+from ..models.train import DEFAULT_RECIPES, STEPS
+from ..recipes import RecipeLike
+from .comparison import ComparisonView
 from .delayed import DelayedView
 from .gemm import GemmView
 from .inputs import InputsView
+from .live_training import TrainingView
 from .plot import assets
 from .sources import sample_sources, synthetic_sources, user_sources
 from .tensor import TensorView
-from .view import View
+from .view import View, styled
 
 STARTING = "Starting. The first run on a machine is compiling the kernels, which takes about ten seconds."
 
@@ -37,8 +42,7 @@ class Explorer(widgets.VBox):
         )
         self.tabs.observe(self._open_tab, "selected_index")
         super().__init__([assets(), self.tabs])
-        for name in "plab", "tex2jax_ignore", "mathjax_ignore":  # "$" in a tensor's name is not a formula
-            self.add_class(name)
+        styled(self)
         self.tensor.start()
 
     @property
@@ -57,18 +61,33 @@ class Explorer(widgets.VBox):
 
 
 def explore(
-    x: torch.Tensor | Mapping[str, Any] | None = None,
+    x: torch.Tensor | Mapping[str, Any] | Comparison | None = None,
     inputs: Any = None,
     device: torch.device | str | None = None,
-) -> Explorer:
+) -> Explorer | ComparisonView:
     """A widget that shows what recipes do to a tensor, or to each floating-point tensor of a mapping.
 
     With no argument it opens on tensors from a real language model, on the GPU if there is one. Your own
     tensors stay on their device unless `device` is given. `inputs` is the tree for the input-casting tab.
+    Given the result of `compare`, it shows that model's layers.
     """
+    if isinstance(x, Comparison):
+        view = ComparisonView(x, explore)
+        view.stand_alone()
+        return view
     notice = display(HTML(STARTING), display_id=True) if get_ipython() else None
     try:
         return Explorer(x, inputs, device)
     finally:
         if notice:
             notice.update(HTML(""))
+
+
+def training(
+    recipes: Sequence[RecipeLike] = DEFAULT_RECIPES, steps: int = STEPS, device: str = "cpu"
+) -> TrainingView:
+    """A widget that trains the built-in transformer under these recipes, with live curves."""
+    view = TrainingView(recipes, steps, device)
+    view.stand_alone()
+    view.train()
+    return view

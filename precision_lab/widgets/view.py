@@ -12,7 +12,7 @@ import torch
 from ..errors import Unsupported, require_choice
 from ..figures.style import Spec
 from ..kernels import driver_name
-from .plot import Plot
+from .plot import Plot, assets
 
 
 class Drawing(NamedTuple):
@@ -64,6 +64,11 @@ def row(*children: widgets.Widget) -> widgets.HBox:
     return widgets.HBox(children).add_class("plab-row")
 
 
+def styled(box: widgets.Box) -> None:
+    for name in "plab", "tex2jax_ignore", "mathjax_ignore":  # "$" in a tensor's name is not a formula
+        box.add_class(name)
+
+
 class View(widgets.VBox):
     """A subclass lays out its controls in `build` and reads them in `draw`."""
 
@@ -99,6 +104,12 @@ class View(widgets.VBox):
                 self.refresh()
                 code = widgets.Accordion([self._code], titles=["Code for this view"])
                 self.children = [*rows, self._status, self._plot, self._detail, code]
+
+    def stand_alone(self) -> None:
+        """Starts a view that is shown outside the explorer's tabs."""
+        self.start()
+        self.children = [assets(), *self.children]
+        styled(self)
 
     def __getitem__(self, control: str) -> Any:
         return self.controls[control].value

@@ -5,7 +5,7 @@ import te_on_cpu
 import torch
 from stand_ins import cuda_stand_in
 from te_on_cpu import current_reference, nvfp4_reference, reference_nvfp4
-from test_te import PRODUCTS, SCHEMES, check_delayed, check_product, check_quantize
+from test_te import PRODUCTS, SCHEMES, check_delayed, check_emulate, check_product, check_quantize
 
 import precision_lab as lab
 from precision_lab import verify
@@ -91,3 +91,9 @@ def test_verify_reaches_transformer_engine(card):
     report = verify.verify(torch.device("cpu"), real_kernels=True, size=64)
     assert report.passed and not report.unchecked
     assert sum(check.real == "te" for check in report.checks) == 12
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_current", "fp8_block", "mxfp8", "nvfp4"])
+def test_emulate(name, card):
+    card.capability = (10, 0) if "fp4" in name or "mx" in name else (9, 0)
+    check_emulate(name, "cpu", 1e-5)

@@ -123,7 +123,9 @@ def dequantize(stored):
     if isinstance(stored, te.Float8BlockwiseQTensorStorage):
         return stored.dequantize(dtype=torch.float32).double()
     if isinstance(stored, te.Float8TensorStorage):
-        return stored._data.view(torch.float8_e4m3fn).double() * stored._scale_inv
+        return (
+            stored._data.view(te.constants.TE_DType_To_Torch[stored._fp8_dtype]).double() * stored._scale_inv
+        )
     if isinstance(stored, te.MXFP8TensorStorage):
         elements = stored._rowwise_data.view(torch.float8_e4m3fn).double()
         scales = (2 ** (stored._rowwise_scale_inv.double() - 127)).repeat_interleave(32, 1)
@@ -164,6 +166,13 @@ class Linear:
         return (left @ right.T).to(x.dtype).view(*x.shape[:-1], -1)
 
 
+def general_gemm(*args, **kwargs):
+    given = inspect.signature(real_general_gemm).bind(*args, **kwargs).arguments
+    assert given.get("layout", "TN") == "TN"
+    return (dequantize(given["B"]) @ dequantize(given["A"]).T).to(given["out_dtype"]), None, None, None
+
+
+real_general_gemm, te.cpp_extensions.general_gemm = te.cpp_extensions.general_gemm, general_gemm
 recipes_seen = []
 
 

@@ -66,6 +66,25 @@ def check_delayed(device, tolerance):
             assert real.state_dict() == emulated.state_dict() and real.encode_scale != 1
 
 
+def check_emulate(name, device, tolerance):
+    layer, (x, dy) = torch.nn.Linear(128, 128, device=device), torch.randn(2, 64, 128, device=device)
+    chosen, results = lab.recipe(name), []
+    if name == "nvfp4":  # the two backends draw different random numbers
+        rotated = lab.Product(chosen.wgrad.right, chosen.wgrad.right)
+        chosen = lab.recipe(name, dgrad=chosen.fprop, wgrad=rotated)
+    for backend in "te", "emulated":
+        with lab.emulate(layer, chosen, backend) as run:
+            for _ in range(2):
+                y = layer(x.requires_grad_())
+                gradients = torch.autograd.grad(y, (x, layer.weight), dy)
+        assert set(run.table().backend) == {backend}
+        results.append((y, *gradients))
+    assert all(
+        (real - emulated).norm() < tolerance * emulated.norm()
+        for real, emulated in zip(*results, strict=True)
+    )
+
+
 def test_against_the_real_classes():
     if not (Path(__file__).parents[2] / "build" / "te" / "transformer_engine").exists():
         missing("Transformer Engine's source is not in build/te; .ci/run shows how to put it there")
@@ -81,6 +100,10 @@ def test_against_the_real_classes():
         *(lambda scheme=scheme: check_quantize(scheme, "cuda") for scheme in SCHEMES),
         *(lambda inputs=inputs: check_product(inputs, "cuda", 2**-8) for inputs in PRODUCTS),
         lambda: check_delayed("cuda", 2**-8),
+        *(
+            lambda name=name: check_emulate(name, "cuda", 2**-8)
+            for name in ("fp8", "fp8_block", "mxfp8", "nvfp4")
+        ),
     ],
 )
 def test_on_a_gpu(check):

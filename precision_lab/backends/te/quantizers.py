@@ -91,7 +91,10 @@ def _read_back(
     return elements, scales[: -(-rows // height), : -(-columns // width)], outer
 
 
-def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
+def stored_and_measured(
+    x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None
+) -> tuple[Any, Quantized]:
+    """Transformer Engine's own tensor, and what it holds."""
     x, kind = require_float_tensor(x).detach(), kind_of(scheme)
     require_cuda(x)
     if seed is not None:
@@ -115,4 +118,8 @@ def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: 
     values, elements = (elements * spread * outer).reshape(x.shape), elements.reshape(x.shape)
     source = cast(rotate(x, False), BF16) if scheme.hadamard else x
     totals = kernels.measure(source, elements, values, scheme.grid)
-    return Quantized(scheme, Watched(source), values, scales, None, rule, elements, totals, "te")
+    return result, Quantized(scheme, Watched(source), values, scales, None, rule, elements, totals, "te")
+
+
+def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
+    return stored_and_measured(x, scheme, rule, seed)[1]

@@ -23,7 +23,6 @@ from .simd import (
 from .tally import RUN, TILE, TOTALS, tally_run
 from .threads import ceil_div, inline, parallel, serial, share
 
-
 COLUMN_ROWS = 64
 
 

@@ -1,16 +1,16 @@
-"""The `precision-lab` command."""
+"""`precision-lab verify`."""
 
 import argparse
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .ops.display import aligned
-from .verify import REPORT_VERSION, Report, verify
+from ..ops.display import aligned
+from ..verify import REPORT_VERSION, Report, verify
 
 
 def _text(report: Report) -> str:
@@ -45,28 +45,22 @@ def _json(report: Report) -> str:
     return json.dumps(data, indent=2) + "\n"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="precision-lab", description="Tools for low-precision training.")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+def add_command(commands: Any) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
         "verify",
         help="compare this machine's real kernels with the emulation",
         description="Runs each op on each real backend beside the emulation. Exits with 1 if any differs "
         "by more than the docs promise.",
     )
-    command.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda, if there is one")
     command.add_argument("--json", type=Path, metavar="FILE", help="also save the report as JSON")
-    options = parser.parse_args(arguments)
-    if options.device == "cuda" and not torch.cuda.is_available():
-        command.error("torch sees no CUDA device")
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        command.error(f"--json needs a file in a folder that exists, not {options.json}")
+    return command
 
-    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    report = verify(device, real_kernels=device.type == "cuda")
+
+def run(options: argparse.Namespace) -> int:
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        raise ValueError(f"--json needs a file in a folder that exists, not {options.json}")
+    report = verify(torch.device(options.device), real_kernels=options.device == "cuda")
     print(_text(report))
     if options.json:
-        try:
-            options.json.write_text(_json(report), "utf-8")
-        except OSError as error:
-            command.error(str(error))
+        options.json.write_text(_json(report), "utf-8")
     return 0 if report.passed else 1

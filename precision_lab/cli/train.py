@@ -1,0 +1,77 @@
+"""`precision-lab train`, alone or under torchrun."""
+
+import argparse
+import json
+import os
+import warnings
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import require_integer
+from ..formats import FORMATS
+from ..models.optimizer import Updates
+from ..models.train import LOG_VERSION, STEPS, train_steps
+from ..recipes import DTYPES, RECIPES, Notice, recipe
+
+
+def add_command(commands: Any) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
+        "train",
+        help="train the built-in transformer under a recipe",
+        description="Trains the built-in transformer and writes a log for lab.read_log. Under torchrun, the "
+        "ranks share each batch.",
+    )
+    command.add_argument(
+        "--precision", choices=list(RECIPES), default="bf16", help="the preset (default: bf16)"
+    )
+    command.add_argument("--dtype", choices=DTYPES, help="overrides the preset's parameter and output dtype")
+    command.add_argument("--no-fp8", action="store_true", help="an error under a low-precision preset")
+    command.add_argument("--steps", type=int, default=STEPS)
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--no-master-weights", action="store_true")
+    command.add_argument("--state-format", choices=list(FORMATS), default="fp32", help="of Adam's moments")
+    command.add_argument("--stochastic-rounding", action="store_true", help="of the updates")
+    command.add_argument("--loss-scaling", action="store_true")
+    command.add_argument("--output", type=Path, metavar="FILE", help="default: a new train-PRESET-N.jsonl")
+    return command
+
+
+def _unused_name(preset: str) -> Path:
+    return next(path for n in range(1, 10**6) if not (path := Path(f"train-{preset}-{n}.jsonl")).exists())
+
+
+def run(options: argparse.Namespace) -> int:
+    with warnings.catch_warnings(action="ignore", category=Notice):  # they are printed with the recipe
+        chosen = recipe(options.precision, options.dtype, fp8=False if options.no_fp8 else None)
+    updates = Updates(
+        not options.no_master_weights, options.state_format, options.stochastic_rounding, options.loss_scaling
+    )
+    steps, seed = require_integer("--steps", options.steps, 1), require_integer("--seed", options.seed, 0)
+    with ExitStack() as cleanup:
+        group = None
+        if "WORLD_SIZE" in os.environ:
+            if options.device == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+            cleanup.callback(dist.destroy_process_group)
+            group = dist.group.WORLD
+        history = train_steps(chosen, steps, seed, updates, options.device, group)
+        if group is not None and dist.get_rank() > 0:
+            list(history)
+            return 0
+        path = options.output or _unused_name(chosen.name)
+        log = cleanup.enter_context(path.open("w", encoding="utf-8", buffering=1))
+        header = {"version": LOG_VERSION, "recipe": json.loads(chosen.to_json()), "updates": asdict(updates)}
+        print(json.dumps(header | {"ranks": 1 if group is None else dist.get_world_size()}), file=log)
+        print(chosen)
+        for row in history:
+            print(json.dumps(row), file=log)
+            if (row["step"] + 1) % max(steps // 10, 1) == 0:
+                print(f"step {row['step'] + 1:>5}  loss {row['loss']:.4f}", flush=True)
+    print(f"Wrote {path}. Plot it with lab.figures.training(lab.read_log({str(path)!r})).")
+    return 0

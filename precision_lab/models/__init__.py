@@ -1,0 +1,1 @@
+"""A recipe applied to a whole model: emulate, compare and train."""

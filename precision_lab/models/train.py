@@ -1,0 +1,113 @@
+"""Training the built-in transformer under recipes, on one process or several."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import require_integer
+from ..recipes import RecipeLike, recipe
+from . import records
+from .emulate import emulate
+from .optimizer import Adam, Updates
+from .tiny import TinyTransformer, tokens
+
+if TYPE_CHECKING:
+    import pandas
+
+LOG_VERSION, SEQUENCES, LEARNING_RATE, WARM_UP, STEPS = 1, 32, 1e-2, 20, 600
+DEFAULT_RECIPES = ("bf16", "nvfp4", "mxfp4")
+Row = dict[str, Any]
+
+
+def train_steps(
+    preset: RecipeLike, steps: int, seed: int, updates: Updates, device: str = "cpu", group: Any = None
+) -> Iterator[Row]:
+    """One row of the log for each step. The ranks of a group share out each batch."""
+    chosen, model = recipe(preset), TinyTransformer(seed).to(device)
+    optimizer = Adam(model.parameters(), updates, chosen.param_dtype, seed)
+    rank, ranks = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+    if SEQUENCES % ranks:
+        raise ValueError(f"A batch of {SEQUENCES} sequences cannot be shared among {ranks} ranks.")
+    wrapped = (
+        model if group is None else torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    )
+    run = emulate(model, chosen, group=group, seed=seed)
+    for step in range(require_integer("steps", steps, 1)):
+        with run, torch.enable_grad():
+            loss = wrapped(tokens(SEQUENCES, seed, step).chunk(ranks)[rank].to(device))
+            (loss * optimizer.loss_scale).backward()
+        loss = loss.detach() / ranks
+        if group is not None:
+            dist.all_reduce(loss, group=group)
+        casts, loss_scale = records.rows(run.entries, group), optimizer.loss_scale
+        run.entries.clear()
+        lost = optimizer.step(LEARNING_RATE * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1))
+        count = sum(cast["count"] for cast in casts)
+        yield {
+            "recipe": chosen.name,
+            "seed": seed,
+            "step": step,
+            "loss": float(loss),
+            "dy_scale": max(cast["scale"] for cast in casts if cast["tensor"] == "dy"),
+            "loss_scale": loss_scale,
+            **{
+                key: sum(c[key] * c["count"] for c in casts) / count
+                for key in ("clipped_fraction", "flushed_fraction")
+            },
+            "updates_lost": lost,
+        }
+
+
+def side_by_side(
+    recipes: Iterable[RecipeLike],
+    steps: int,
+    seed: int,
+    updates: Updates,
+    noise_seeds: int,
+    device: str = "cpu",
+) -> Iterator[list[Row]]:
+    """Each step's rows for all recipes from one seed, and for the first recipe from `noise_seeds` more."""
+    chosen = list(map(recipe, [recipes] if isinstance(recipes, RecipeLike) else recipes))
+    if len({each.name for each in chosen}) != len(chosen) or not chosen:
+        raise ValueError("Give at least one recipe, and each its own name: lab.recipe(..., name=...).")
+    runs = [(each, seed) for each in chosen] + [(chosen[0], seed + 1 + n) for n in range(noise_seeds)]
+    return map(
+        list, zip(*(train_steps(each, steps, start, updates, device) for each, start in runs), strict=True)
+    )
+
+
+def train(
+    recipes: Iterable[RecipeLike] = DEFAULT_RECIPES,
+    steps: int = STEPS,
+    seed: int = 0,
+    noise_seeds: int = 2,
+    device: str = "cpu",
+    **updates: Any,
+) -> "pandas.DataFrame":
+    """The log of training the built-in transformer under each recipe, from the same weights and data.
+
+    `updates` are `master_weights`, `state_format`, `stochastic_rounding` and `loss_scaling`.
+    """
+    import pandas
+
+    history = side_by_side(recipes, steps, seed, Updates(**updates), noise_seeds, device)
+    return pandas.DataFrame([row for rows in history for row in rows])
+
+
+def read_log(path: str | Path) -> "pandas.DataFrame":
+    """The log that `precision-lab train` wrote, or is still writing. `attrs` holds its header."""
+    import pandas
+
+    try:
+        header, *rows = map(json.loads, Path(path).read_bytes().rpartition(b"\n")[0].splitlines())
+    except ValueError as error:
+        raise ValueError(f"{path} is not a training log: {error}") from None
+    if not isinstance(header, dict) or header.get("version") != LOG_VERSION:
+        raise ValueError(f"{path} is not a training log of version {LOG_VERSION}.")
+    table = pandas.DataFrame(rows)
+    table.attrs = header
+    return table

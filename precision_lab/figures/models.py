@@ -36,57 +36,59 @@ def layer_matrix(comparison: Comparison, recipe: str, metric: str = "rel_error")
     return matrix
 
 
-def layer_heatmap(matrix: pd.DataFrame, title: str) -> Spec:
-    """The colours are logarithmic, because a gradient's error is far above a single cast's."""
-    names, values = list(map(plain_text, matrix.columns)), matrix.to_numpy(float)
+def _heat(rows: pd.DataFrame, first_row: int, colorscale: str, colorbar: Spec) -> Spec:
+    """The colours are logarithmic, over at most four decades."""
+    values = rows.to_numpy(float)
     known = np.log10(values[np.isfinite(values) & (values > 0)])
     high = float(known.max()) if known.size else 0.0
-    low = min(max(float(known.min()) if known.size else -3, high - 4), high - 0.5)
+    low = min(max(float(known.min()) if known.size else -3, high - 4), high - 0.3)
     with np.errstate(divide="ignore"):
         z = np.log10(values).clip(low, high)
-    ticks = [
-        t
-        for t in np.log10(
-            np.outer(10.0 ** np.arange(-12, 4), [1, 3] if high - low > 1 else [1, 2, 5]).flatten()
-        )
-        if low <= t <= high
-    ]
-    heatmap = {
+    ticks = np.linspace(low, high, 2 if len(rows) == 1 else 4)
+    labels = [f"{10**tick:.0%}" if tick > -1 else f"{100 * 10**tick:.2g}%" for tick in ticks]
+    return {
         "type": "heatmap",
         "z": [finite(row) for row in z],
+        "y": [first_row + edge - 0.5 for edge in range(len(rows) + 1)],
         "text": [
-            [f"{tensor} of {name}: {v:.3%}" for name, v in zip(names, row, strict=True)]
-            for tensor, row in zip(matrix.index, values, strict=True)
+            [f"{tensor} of {plain_text(name)}: {v:.3%}" for name, v in row.items()]
+            for tensor, row in rows.iterrows()
         ],
         "hoverinfo": "text",
         "zmin": low,
         "zmax": high,
         "ygap": 3,
-        "colorscale": "Viridis",
+        "colorscale": colorscale,
         "colorbar": {
             "thickness": 10,
             "outlinewidth": 0,
             "x": 1,
             "tickvals": finite(ticks),
-            "ticktext": [f"{10**t * 100:.2g}%" if t < 0 else f"{10**t:.0%}" for t in ticks],
+            "ticktext": labels,
+            **colorbar,
         },
         "showlegend": False,
     }
-    shown = list(range(0, len(names), max(len(names) // 5, 1)))[:5]
-    x = {
-        "tickvals": shown,
-        "ticktext": [names[i][-22:] for i in shown],
-        "showgrid": False,
-        **axis_title("layers, in order"),
-    }
+
+
+def layer_heatmap(matrix: pd.DataFrame, title: str) -> Spec:
+    """The gradient has colours of its own, because its error is far above any single cast's."""
+    share = 3 / len(matrix)
+    traces = [_heat(matrix[:3], 0, "Viridis", {"len": share, "y": 1, "yanchor": "top"})]
+    if share < 1:
+        traces.append(_heat(matrix[3:], 3, "Cividis", {"len": 1 - share, "y": 0, "yanchor": "bottom"}))
+    names = list(matrix.columns)
+    shown = sorted({len(names) * eighth // 8 for eighth in (1, 3, 5, 7)})
+    short = [plain_text(".".join(names[i].split(".")[-3:])) for i in shown]
+    x = {"tickvals": shown, "ticktext": short, "showgrid": False, **axis_title("layers, in order")}
     y = {
         "tickvals": list(range(len(matrix))),
         "ticktext": list(matrix.index),
         "autorange": "reversed",
         "showgrid": False,
     }
-    spec = alone(Panel(plain_text(title), [heatmap], x, y), 270, left=0.03)
-    spec["layout"]["margin"]["r"] = 70
+    spec = alone(Panel(plain_text(title), traces, x, y), 290, left=0.03)
+    spec["layout"]["margin"]["r"] = 100
     return spec
 
 

@@ -53,6 +53,16 @@ class _Subject:
         named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
         return float(loss.detach()), logits, named
 
+    def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Sums by parameter, added up for each module. A tied parameter counts in every module that has it."""
+        first_names = {parameter: name for name, parameter in self.model.named_parameters()}
+        layers: dict[str, torch.Tensor] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            if first_names[parameter] in sums:
+                layer = name.rpartition(".")[0]
+                layers[layer] = layers.get(layer, 0) + sums[first_names[parameter]]
+        return layers
+
     def _call(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
             return self.model(**batch)
@@ -142,7 +152,7 @@ class Comparison(Displayed):
             f"× {YARDSTICK}",
             "gradient cosine",
             "gradient bias",
-            "worst layer",
+            "most affected layer",
         )
         for name, row in self.summary.iterrows():
             worst = self.layers.loc[name].grad_cosine.fillna(1).idxmin()
@@ -199,16 +209,14 @@ def compare(
                 subject.step(batch, run)
                 run.entries.clear()
             new_loss, new_logits, new_gradients = subject.step(batch, run)
-            layers: dict[str, Any] = {}
-            for key, exact in gradients.items():
-                layer = key.rpartition(".")[0]
-                layers[layer] = layers.get(layer, 0) + _inner_products(
-                    exact, new_gradients.pop(key, exact * 0)
-                )
+            products = {
+                key: _inner_products(g, new_gradients.pop(key, g * 0)) for key, g in gradients.items()
+            }
+            layers = subject.by_layer(products)
             by_layer += [{"recipe": name, "layer": k, **_gradient_metrics(v)} for k, v in layers.items()]
             change = {"loss_change": new_loss - loss, "kl": _kl(logits, new_logits, batch)}
             overall.append(
-                {"recipe": name, **change, **_gradient_metrics(torch.stack([*layers.values()]).sum(0))}
+                {"recipe": name, **change, **_gradient_metrics(torch.stack([*products.values()]).sum(0))}
             )
             if progress:
                 progress(len(overall), len(batches) * len(runs))

@@ -134,7 +134,7 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
             )
         return traces
 
-    x, share = {"range": [0, last], "nticks": 4}, {"tickformat": ".2~%", "rangemode": "tozero", "nticks": 4}
+    x, share = {"range": [0, last], "nticks": 4}, {"tickformat": ".2~p", "rangemode": "tozero", "nticks": 4}
     loss = {
         "type": "log",
         "tickvals": [m * 10.0**e for e in range(-3, 3) for m in (1, 2, 5)],
@@ -152,7 +152,7 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
         Panel("Flushed", lines("flushed_fraction"), x, share),
         Panel("Updates lost", lines("updates_lost"), x, share),
     ]
-    placed = [(panel, (0.27 * i, 0.27 * i + 0.19), (0, 0.26)) for i, panel in enumerate(small)]
+    placed = [(panel, (0.275 * i, 0.275 * i + 0.175), (0, 0.26)) for i, panel in enumerate(small)]
     return compose(
         [
             (

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .recycling import allocate
+
 Pair = tuple[int, int]
 
 HUGE_PAGE_BYTES = 1 << 22
@@ -59,8 +61,10 @@ def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if size < HUGE_PAGE_BYTES or not x.is_cpu:
         return torch.empty_like(x, dtype=dtype)
     # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
-    memory = np.empty(size + 64, np.uint8)
-    aligned = torch.frombuffer(memory.data, dtype=dtype, count=x.numel(), offset=-memory.ctypes.data % 64)
+    memory = allocate(size + 64)
+    aligned = torch.frombuffer(
+        memory, dtype=dtype, count=x.numel(), offset=-np.asarray(memory).ctypes.data % 64
+    )
     return aligned.as_strided(x.shape, x.stride()).detach()
 
 

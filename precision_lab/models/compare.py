@@ -54,7 +54,7 @@ class _Subject:
         return float(loss.detach()), logits, named
 
     def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Sums by parameter, added up for each module. A tied parameter counts in every module that has it."""
+        """Sums by parameter, added up for each module. A tied parameter counts in each that has it."""
         first_names = {parameter: name for name, parameter in self.model.named_parameters()}
         layers: dict[str, torch.Tensor] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..backends import BACKENDS
 from ..errors import require_choice, require_integer
+from ..kernels.recycling import keep_recycling
 from ..ops.display import Displayed, percent
 from ..ops.inputs import cast_inputs, map_tensors
 from ..ops.quantize import Quantized
@@ -62,7 +63,7 @@ class Emulation(Displayed):
         ] = []  # for recent steps: autograd's first sequence number, the step
         self.device, self._backward_task = torch.device("cpu"), -1
         self._interceptor = Interceptor(self._model, self._linear, self._begin_step, self._end_forward)
-        self._undo = ExitStack()
+        self._undo, self._recycler = ExitStack(), keep_recycling()
 
     def __enter__(self) -> "Emulation":
         modules = set(self._model.modules())

@@ -271,7 +271,7 @@ def recipe(
         raise ValueError(f"FP8 cannot be turned {'off' if narrow else 'on'} under {base.name}. {way_out}.")
     if fp8 is False:
         notices.append(f"{base.name} does not use FP8, so turning it off changes nothing.")
-    if dtype is not None and (dtype := _dtype(dtype)) != base.param_dtype:
+    if dtype is not None and {dtype := _dtype(dtype)} != {base.param_dtype, base.output_dtype}:
         kept = f"; its products stay {base.name}" if narrow else ""
         notices.append(f"dtype {dtype} overrides {base.name}'s {base.param_dtype}{kept}.")
         products = (

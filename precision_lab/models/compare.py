@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..ops.display import Displayed, percent
-from ..ops.inputs import cast_inputs
+from ..ops.inputs import cast_inputs, map_tensors
 from ..recipes import Recipe
 from .emulate import Emulation, emulate
 from .plan import PlanLike
@@ -35,19 +35,26 @@ class _Subject:
     ) -> tuple[float, torch.Tensor | None, dict[str, torch.Tensor]]:
         """The loss, the logits and the gradients. Buffers, `.grad` and the random state stay as they were."""
         batch = cast_inputs(batch, "fp32").tree if self.widen else batch
+        batch = map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
         parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         if not parameters:
             raise ValueError("No parameter of the model requires a gradient.")
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        buffers = [
+            (m, name, b, b.clone())
+            for m in self.model.modules()
+            for name, b in m.named_buffers(recurse=False)
+        ]
         devices = {p.device.index for p in parameters.values() if p.is_cuda}
+        no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
         try:
-            with torch.random.fork_rng(devices), torch.enable_grad(), run or nullcontext():
+            with torch.random.fork_rng(devices), torch.enable_grad(), no_autocast, run or nullcontext():
                 output = self._call(batch)
                 loss = self._loss(output, batch)
                 gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
         finally:
-            for buffer, saved in buffers:
+            for module, name, buffer, saved in buffers:
                 buffer.data.copy_(saved)
+                setattr(module, name, buffer)
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
         logits = logits.detach() if isinstance(logits, torch.Tensor) and logits.dim() > 1 else None
         named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
@@ -91,7 +98,7 @@ def _kl(exact: torch.Tensor | None, got: torch.Tensor | None, batch: Any) -> flo
     for p, q in zip(*pairs, strict=True):
         log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
         total += float((log_p.exp() * (log_p - log_q)).where(log_p > -math.inf, 0).sum())
-    return total / exact.shape[:-1].numel()
+    return total / (exact.shape[:-1].numel() or math.nan)
 
 
 def _inner_products(exact: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
@@ -197,6 +204,9 @@ def compare(
         raise ValueError("compare needs at least one batch.")
     widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
     subject = _Subject(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
+    modules = {name for name, _ in model.named_modules()}
+    if isinstance(recipes, Mapping) and any("*" in name or name in modules for name in recipes):
+        raise ValueError("This mapping looks like one plan, not like named recipes. Pass [plan].")
     plans = {YARDSTICK: YARDSTICK, **_named(recipes)}
     runs = {name: emulate(subject.model, plan, backend) for name, plan in plans.items()}
     overall, by_layer = [], []

@@ -3,16 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.module_tracker import ModuleTracker
 
 Linear = Callable[[str, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor | None]
+
+REMEMBERED_WEIGHTS = 1 << 14
 
 _LINEAR = functional.linear
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -59,24 +61,29 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._model, self._linear, self._begin, self._end = model, linear, begin, end
         self._stack: list[tuple[str, nn.Module]] = []
+        self._names: dict[int, str] = {}
+        self._computed: dict[str, str] = {}  # the layers of recent computed weights, by fingerprint
         self.uncovered: dict[tuple[str, str], None] = {}  # (module, op), in order
 
     def install(self, undo: ExitStack) -> None:
-        for name, module in self._model.named_modules():
-            undo.callback(
-                module.register_forward_pre_hook(partial(self._entering, name), prepend=True).remove
-            )
-            undo.callback(module.register_forward_hook(self._leaving, always_call=True).remove)
+        # Hooks on all modules leave nothing on the model, so it can be copied or saved meanwhile.
+        self._names = {id(module): name for name, module in self._model.named_modules()}
+        undo.callback(register_module_forward_pre_hook(self._entering).remove)
+        undo.callback(register_module_forward_hook(self._leaving, always_call=True).remove)
         undo.callback(self._stack.clear)  # an interrupt skips the hooks
         undo.enter_context(self)
 
-    def _entering(self, name: str, module: nn.Module, _: Any) -> None:
+    def _entering(self, module: nn.Module, _: Any) -> None:
+        if (name := self._names.get(id(module))) is None:
+            return
         if not self._stack:
             # torch suspends a mode during a backward pass, which is when checkpointing runs modules again.
             self.__enter__() if in_backward() else self._begin()
         self._stack.append((name, module))
 
-    def _leaving(self, *_: Any) -> None:
+    def _leaving(self, module: nn.Module, *_: Any) -> None:
+        if id(module) not in self._names:
+            return
         self._stack.pop()
         if not self._stack:
             self.__exit__(None, None, None) if in_backward() else self._end()
@@ -89,7 +96,16 @@ class Interceptor(TorchFunctionMode):
         for path, parameter in module.named_parameters(name):
             if parameter is weight:
                 return path.removesuffix(".weight")
-        return f"{name}.{'x'.join(map(str, weight.shape))}".lstrip(".") if self._stack else None
+        if weight.dim() != 2 or not (self._stack or in_backward()):
+            return name if self._stack else None
+        # A computed weight, such as W.T. Checkpointing computes it again with no module running.
+        fingerprint = f"{weight.shape} {weight.detach()[:: max(len(weight) // 4, 1)].sum(1).tolist()}"
+        if self._stack:
+            self._computed.pop(fingerprint, None)
+            self._computed[fingerprint] = f"{name}.{len(weight)}x{weight.shape[1]}".lstrip(".")
+            if len(self._computed) > REMEMBERED_WEIGHTS:
+                del self._computed[next(iter(self._computed))]
+        return self._computed.get(fingerprint)
 
     def _run_linear(
         self, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None

@@ -96,3 +96,18 @@ def test_real_models(name, layers, uncovered):
     assert errors["fp32"] < 1e-3 < errors["bf16"] < errors["mxfp8"] < errors["nvfp4"]
     assert run.table().layer.nunique() == layers
     assert {op for _, op in run.uncovered} - {"matmul"} == {"scaled_dot_product_attention", *uncovered}
+
+
+def test_every_pass_starts_from_the_same_batch_buffers_and_precision():
+    class Restless(nn.Linear):
+        def forward(self, x):
+            self.calls = self.calls + 1
+            return (super().forward(x.mul_(2)) * self.calls).square().mean()
+
+    model = Restless(32, 8)
+    model.register_buffer("calls", torch.ones(()))
+    with torch.autocast("cpu"):
+        errors = lab.compare(model, [torch.randn(4, 32)], ["fp32"]).summary.grad_error
+    assert errors["fp32"] < 1e-6 < errors["bf16"] and model.calls == 1
+    with pytest.raises(ValueError, match="one plan"):
+        lab.compare(model, [torch.randn(4, 32)], {"*": "fp8"})

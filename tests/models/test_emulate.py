@@ -237,3 +237,26 @@ def test_captures_have_a_budget_and_a_run_holds_no_other_tensor():
         lab.emulate(model, "fp8", capture=["*"], capture_mb=0.1),
     ):
         model(x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_computed_weight_is_emulated_when_it_is_recomputed(reentrant):
+    class Transposing(Tied):
+        def block(self, x):
+            return functional.linear(x, self.weight2.T).tanh()
+
+    model, x, gradients = Transposing(), torch.randn(16, 32, requires_grad=True), []
+    for mode in None, reentrant:
+        model.reentrant = mode
+        model.zero_grad()
+        with lab.emulate(model, "mxfp4"):
+            model(x).square().sum().backward()
+        gradients.append(model.weight2.grad)
+    assert torch.equal(*gradients)
+
+
+def test_a_copy_made_meanwhile_is_a_plain_model():
+    model, x = mlp(), torch.randn(4, 64)
+    with lab.emulate(model, "mxfp4"):
+        got = copy.deepcopy(model)(x)
+    assert torch.equal(got, model(x))

@@ -1,10 +1,11 @@
 """`precision-lab train`, alone or under torchrun."""
 
 import argparse
+import gc
 import json
 import os
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ import torch.distributed as dist
 from ..errors import require_integer
 from ..formats import FORMATS
 from ..models.optimizer import Updates
-from ..models.train import LOG_VERSION, STEPS, train_steps
-from ..recipes import DTYPES, RECIPES, Notice, recipe
+from ..models.train import LOG_VERSION, STEPS, Row, train_steps
+from ..recipes import DTYPES, RECIPES, Notice, Recipe, recipe
 
 
 def add_command(commands: Any) -> argparse.ArgumentParser:
@@ -45,6 +46,19 @@ def _unused_name(preset: str) -> Path:
     return next(path for n in range(1, 10**6) if not (path := Path(f"train-{preset}-{n}.jsonl")).exists())
 
 
+def _write_log(options: argparse.Namespace, chosen: Recipe, updates: Updates, history: Iterable[Row]) -> None:
+    path = options.output or _unused_name(chosen.name)
+    header = {"version": LOG_VERSION, "recipe": json.loads(chosen.to_json()), "updates": asdict(updates)}
+    with path.open("w", encoding="utf-8", buffering=1) as log:
+        print(json.dumps(header | {"ranks": int(os.environ.get("WORLD_SIZE", 1))}), file=log)
+        print(chosen)
+        for row in history:
+            print(json.dumps(row), file=log)
+            if (row["step"] + 1) % max(options.steps // 10, 1) == 0:
+                print(f"step {row['step'] + 1:>5}  loss {row['loss']:.4f}", flush=True)
+    print(f"Wrote {path}. Plot it with lab.figures.training(lab.read_log({str(path)!r})).")
+
+
 def run(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=Notice):  # they are printed with the recipe
         chosen = recipe(options.precision, options.dtype, fp8=False if options.no_fp8 else None)
@@ -52,26 +66,20 @@ def run(options: argparse.Namespace) -> int:
         not options.no_master_weights, options.state_format, options.stochastic_rounding, options.loss_scaling
     )
     steps, seed = require_integer("--steps", options.steps, 1), require_integer("--seed", options.seed, 0)
-    with ExitStack() as cleanup:
-        group = None
-        if "WORLD_SIZE" in os.environ:
-            if options.device == "cuda":
-                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-            dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
-            cleanup.callback(dist.destroy_process_group)
-            group = dist.group.WORLD
-        history = train_steps(chosen, steps, seed, updates, options.device, group)
-        if group is not None and dist.get_rank() > 0:
-            list(history)
-            return 0
-        path = options.output or _unused_name(chosen.name)
-        log = cleanup.enter_context(path.open("w", encoding="utf-8", buffering=1))
-        header = {"version": LOG_VERSION, "recipe": json.loads(chosen.to_json()), "updates": asdict(updates)}
-        print(json.dumps(header | {"ranks": 1 if group is None else dist.get_world_size()}), file=log)
-        print(chosen)
-        for row in history:
-            print(json.dumps(row), file=log)
-            if (row["step"] + 1) % max(steps // 10, 1) == 0:
-                print(f"step {row['step'] + 1:>5}  loss {row['loss']:.4f}", flush=True)
-    print(f"Wrote {path}. Plot it with lab.figures.training(lab.read_log({str(path)!r})).")
+    if "WORLD_SIZE" not in os.environ:
+        _write_log(options, chosen, updates, train_steps(chosen, steps, seed, updates, options.device))
+        return 0
+    if options.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if options.device == "cuda" else "gloo")
+    history = train_steps(chosen, steps, seed, updates, options.device, dist.group.WORLD)
+    if dist.get_rank() == 0:
+        _write_log(options, chosen, updates, history)
+    else:
+        list(history)
+    # A gloo thread that is still releasing its last tensors when Python exits aborts the process. So wait,
+    # and free the cycles that hold the group, so that destroying it joins its threads.
+    dist.barrier()
+    gc.collect()
+    dist.destroy_process_group()
     return 0

@@ -1,6 +1,7 @@
 """Run by torchrun: two ranks that share each batch must equal one process that takes all of it."""
 
 import copy
+import os
 from unittest import mock
 
 import torch
@@ -43,4 +44,5 @@ for name in "fp8", "mxfp8":
             torch.testing.assert_close(
                 *(torch.tensor(t[column].to_numpy()) for t in (merged, whole)), rtol=1e-4, atol=0
             )
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # torch's gloo threads can abort a normal exit while FSDP2's mesh still holds the group

@@ -16,7 +16,9 @@ from ..ops.gemm import round_output
 from ..ops.problem import Problem
 from ..ops.quantize import Quantized, quantize_by_rule
 from ..ops.scheme import Scheme
-from ..recipes import OPERANDS, Delayed, Recipe
+from ..recipes import OPERANDS, Delayed, Product, Recipe
+
+Resolved = tuple[Scheme, ScaleRule, int | None]  # a cast with this step's scale rule and seed
 
 
 @dataclass
@@ -55,37 +57,36 @@ class Call:
             left = reuse if reuse and shared else quantize_by_rule(a, *casts[0])
             right = quantize_by_rule(b, *casts[1])
             total = fp32_matmul(left.values.T if shared else left.values, right.values.T)
-            result, ran = (
-                round_output(total if bias is None else total.add_(bias), recipe.output_dtype),
-                backend,
-            )
+            result = round_output(total if bias is None else total.add_(bias), recipe.output_dtype)
         else:
-            # A named backend runs on the card that is there, which decides what the split accumulator means.
-            real = backend in ("torch", "te") and device.on_cuda(a) and product.schemes[0].format.bits <= 8
-            gpu = recipe.hardware or (device.attached_gpu(a.device) if real else None)
-            schemes = casts[0][0], casts[1][0]
-            problem = Problem(
-                a,
-                b.T,
-                bias,
-                schemes,
-                product.accumulate,
-                recipe.output_dtype,
-                gpu,
-                product.promote_every(gpu),
-                None,
-            )
-            problem.rules, problem.seeds = [rule for _, rule, _ in casts], [seed for _, _, seed in casts]
+            problem = self._problem(product, a, b, bias, casts)
             outcome = te_product(problem) if backend == "te" else run_problem(problem, backend)
-            result, ran, (left, right) = outcome.values, outcome.backend, problem.quantized
+            result, backend, (left, right) = outcome.values, outcome.backend, problem.quantized
         if not (self.replay and name == "fprop"):
             for tensor, q, source in zip(OPERANDS[name], (left, right), (a, b), strict=True):
-                self.run.record(self, name, tensor, q, source, ran)
+                self.run.record(self, name, tensor, q, source, backend)
         return result, left
 
-    def _resolve(
-        self, product: str, tensor: str, how: Scheme | Delayed
-    ) -> tuple[Scheme, ScaleRule, int | None]:
+    def _problem(
+        self,
+        product: Product,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        bias: torch.Tensor | None,
+        casts: list[Resolved],
+    ) -> Problem:
+        # A named backend runs on the card that is there, which decides what the split accumulator means.
+        named = self.run.backend in ("torch", "te")
+        real = named and device.on_cuda(a) and product.schemes[0].format.bits <= 8
+        gpu = self.recipe.hardware or (device.attached_gpu(a.device) if real else None)
+        schemes, out = (casts[0][0], casts[1][0]), self.recipe.output_dtype
+        problem = Problem(
+            a, b.T, bias, schemes, product.accumulate, out, gpu, product.promote_every(gpu), None
+        )
+        problem.rules, problem.seeds = [rule for _, rule, _ in casts], [seed for _, _, seed in casts]
+        return problem
+
+    def _resolve(self, product: str, tensor: str, how: Scheme | Delayed) -> Resolved:
         if isinstance(how, Delayed):
             scheme, rule = self.run.scalers.in_effect(self.layer, tensor, how, self.step)
             return scheme, rule, None

@@ -41,9 +41,8 @@ def _recipe(kind: str, left: Scheme, right: Scheme, split: bool) -> Any:
         return recipes.DelayedScaling(amax_history_len=1, reduce_amax=False)
     if kind == "mxfp8":
         return recipes.MXFP8BlockScaling(enable_2d_quantization=w_dim == 2)
-    if (
-        kind == "nvfp4"
-    ):  # the transform belongs to the backward pass; the other settings could come from the environment
+    if kind == "nvfp4":
+        # The transform belongs to the backward pass, and the environment could set the others.
         plain = {"row_scaled_activation": False, "nvfp4_4over6": "none"}
         return recipes.NVFP4BlockScaling(disable_rht=True, disable_2d_quantization=w_dim == 1, **plain)
     power_of_two = left.scale == "pow2"

@@ -8,6 +8,7 @@ dependencies:
   - pytorch-cpu
   - numba
   - pandas
+  - safetensors>=0.8
   - plotly
   - anywidget
   - ipywidgets

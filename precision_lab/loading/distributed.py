@@ -1,0 +1,59 @@
+"""A folder from `torch.distributed.checkpoint`: a pickled index, and a `torch.save` of each chunk."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .entries import Entry, Skipped, Unreadable, reading
+from .span import Span
+from .torch_file import read_pickled
+
+Chunk = tuple[list[int], Path, Span]  # its offsets in the whole tensor, and where it is stored
+
+
+def _parse(chunk: Chunk) -> Any:
+    with reading(chunk[1]):
+        return read_pickled(chunk[2])
+
+
+def _assembled(shape: tuple[int, ...], chunks: list[Chunk], stored: int) -> Entry | Skipped:
+    if not chunks or not isinstance(first := _parse(chunks[0]), Entry):
+        return Skipped("not stored as dense chunks")
+    if first.shape == shape:
+        return first
+
+    def read() -> torch.Tensor:
+        whole = torch.zeros(shape, dtype=first.dtype)
+        for chunk in chunks:
+            entry = _parse(chunk)
+            region = tuple(slice(at, at + n) for at, n in zip(chunk[0], entry.shape, strict=True))
+            whole[region] = entry.read()
+        return whole
+
+    gaps = f"only {stored:,} values are stored; the rest read as 0" if stored < math.prod(shape) else ""
+    return Entry(shape, first.dtype, read, gaps or first.note)
+
+
+def read_distributed(metadata: Path) -> dict[str, Any]:
+    index = read_pickled(Span(metadata)).state
+    chunks: dict[str, list[Chunk]] = defaultdict(list)
+    for item, place in index["storage_data"].items():
+        path, offsets = metadata.parent / place.state["relative_path"], item.state.get("offset")
+        if not path.is_file():
+            raise Unreadable(f"The shard {path} is missing. Copy every rank's files into the folder.")
+        if transforms := place.state.get("transform_descriptors"):
+            raise Unreadable(f"{path} was written through {transforms}. Save it without extensions.")
+        with reading(path):
+            span = Span(path).part(place.state["offset"], place.state["length"])
+        chunks[item.state["fqn"]].append((offsets.args[0] if offsets else [], path, span))
+    tree = {}
+    for name, about in index["state_dict_metadata"].items():
+        if about.name.endswith("BytesStorageMetadata"):
+            tree[name] = _parse(chunks[name][0])
+        else:
+            stored = sum(math.prod(chunk.state["sizes"].args[0]) for chunk in about.state["chunks"])
+            tree[name] = _assembled(tuple(about.state["size"].args[0]), chunks[name], stored)
+    return tree

@@ -1,0 +1,146 @@
+"""What `torch.save` and `pickle.dumps` write, with an `Entry` in place of each tensor.
+
+`torch.load` will not do: it either refuses unknown classes or runs them, and reads the old format whole.
+"""
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.serialization import MAGIC_NUMBER, StorageType
+
+from .entries import Entry, Skipped
+from .pickles import Inert, as_key, enum_value, unpickle
+from .scales import dequantized
+from .span import Span
+
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+# Transformer Engine has renumbered its dtypes twice, so E4M3 is 5, 6 or 7. The lower two codes of E5M2
+# overlap with those, but it has never stored a weight as E5M2.
+TE_DTYPES = dict.fromkeys((5, 6, 7, "kFloat8E4M3"), torch.float8_e4m3fn)
+TE_DTYPES |= dict.fromkeys((8, "kFloat8E5M2"), torch.float8_e5m2)
+FLOAT8_TENSOR = ("._make_float8_tensor_in_reduce_ex", ".Float8Tensor._make_in_reduce_ex")
+
+
+@dataclass
+class Storage:
+    dtype: torch.dtype
+    size: int  # in bytes
+    locate: Callable[[], Span]
+
+
+def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, dtype: torch.dtype, lazy: Any) -> Entry:
+    if not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
+        raise ValueError("a tensor has an impossible shape")
+    count = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if count and (offset + count) * dtype.itemsize > storage.size:
+        raise EOFError("a tensor reaches beyond its storage")
+
+    def read() -> torch.Tensor:
+        if not count:
+            return torch.empty(shape, dtype=dtype)
+        span = storage.locate().part(offset * dtype.itemsize, count * dtype.itemsize)
+        data = torch.empty(span.size, dtype=torch.uint8)
+        span.readinto(data.numpy())
+        x = data.view(dtype).as_strided(shape, strides)
+        x = x.conj_physical() if "conj" in lazy else x
+        return -x if "neg" in lazy else x
+
+    return Entry(tuple(shape), dtype, read)
+
+
+def _build(call: Inert, nested: bool) -> Any:
+    """Gives their meaning to the few calls that make up a tensor."""
+    name, args = call.name, call.args
+    match name.removeprefix("torch._utils."):
+        case "_rebuild_tensor" | "_rebuild_tensor_v2":
+            return _tensor(args[0], args[1], args[2], args[3], args[0].dtype, args[6] if args[6:] else ())
+        case "_rebuild_tensor_v3":
+            return _tensor(args[0], args[1], args[2], args[3], DTYPES[args[6].name], ())
+        case (
+            "_rebuild_parameter" | "_rebuild_parameter_with_state" | "_rebuild_device_tensor_from_cpu_tensor"
+        ):
+            return args[0]
+        case "torch._tensor._rebuild_from_type_v2":
+            inner = _build(Inert(args[0].name, args[2]), nested)
+            return inner if isinstance(inner, Entry) else Inert(args[1].name, state=args[3])
+        case "torch.storage._load_from_bytes" if not nested:
+            return _stream(Span(args[0]), nested=True)
+        case "_codecs.encode":  # how protocol 2 spells bytes
+            return args[0].encode("latin1")
+        case "builtins.bytes" | "__builtin__.bytes" if not args:
+            return b""
+        case "builtins.getattr" | "__builtin__.getattr" if isinstance(args[0], Inert):
+            return Inert(".".join([args[0].name[-200:], args[1]]))
+        case "collections.OrderedDict":  # Python 2 passed the items as an argument
+            return {as_key(key): value for key, value in args[0]} if args else {}
+    if name.endswith(FLOAT8_TENSOR) and args[0]:
+        data, dtype = args[0], TE_DTYPES[enum_value(args[1])]
+        return dequantized(
+            Entry(data.shape, dtype, lambda: data.read().view(dtype)), args[2], "its own scale"
+        )
+    if name.startswith("torch._utils._rebuild_"):
+        return Skipped(f"not a dense tensor with values ({name.removeprefix('torch._utils._rebuild_')})")
+    if name.startswith("numpy.") and name.endswith(("._reconstruct", "._frombuffer")):
+        return Skipped("a pickled NumPy array")
+    return call
+
+
+def _storage(record: list[Any], locate: Callable[[], Span]) -> Storage:
+    kind = record[1].name.rpartition(".")[2]
+    dtype = torch.uint8 if kind == "UntypedStorage" else StorageType(kind).dtype
+    return Storage(dtype, int(record[4]) * dtype.itemsize, locate)
+
+
+def _archive(span: Span) -> Any:
+    archive = zipfile.ZipFile(span)
+    records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+
+    def locate(name: str) -> Span:
+        info = records[name]
+        if info.compress_type != zipfile.ZIP_STORED:
+            raise ValueError("it was compressed after torch.save wrote it")
+        # Only the local header knows the padding that aligns the data.
+        lengths = struct.unpack("<HH", span.part(info.header_offset + 26, 4).readall())
+        return span.part(info.header_offset + 30 + sum(lengths), info.file_size)
+
+    if "byteorder" in records and locate("byteorder").readall() != b"little":
+        raise ValueError("it is not little-endian")
+    return unpickle(
+        io.BytesIO(locate("data.pkl").stream().read()),
+        partial(_build, nested=False),
+        lambda record: _storage(record, partial(locate, "data/" + record[2])),
+    )
+
+
+def _stream(span: Span, nested: bool) -> Any:
+    """A plain pickle, or the old format: five pickles, and then each storage after its length."""
+    stream, storages, spans = span.stream(), dict[str, Storage](), dict[str, Span]()
+
+    def persistent(record: list[Any]) -> Any:
+        if record[0] == "module":
+            return record[1]
+        if record[5] is not None:
+            raise ValueError("it has storage views, which torch stopped writing in 0.4")
+        return storages.setdefault(record[2], _storage(record, lambda: spans[record[2]]))
+
+    following = partial(unpickle, stream, partial(_build, nested=nested), persistent)
+    if (first := following()) != MAGIC_NUMBER:
+        return first
+    _version, machine, tree, keys = (following() for _ in range(4))
+    if not machine["little_endian"]:
+        raise ValueError("it is not little-endian")
+    offset = stream.tell()
+    for key in keys:
+        spans[key] = span.part(offset + 8, storages[key].size)
+        offset += 8 + storages[key].size
+    return tree
+
+
+def read_pickled(span: Span) -> Any:
+    return _archive(span) if span.part(0, 2).readall() == b"PK" else _stream(span, nested=False)

@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .backends import gemm, quantize
+from .checkpoints import check_checkpoint
 from .errors import Unsupported
 from .formats import FORMATS, Format, get_format
 from .hardware import GPU, GPUS, TensorCore
+from .loading import load
 from .models.emulate import Emulation, emulate
 from .models.train import read_log, train
 from .ops.cast import cast
@@ -42,6 +44,7 @@ __all__ = [
     "Unsupported",
     "cast",
     "cast_inputs",
+    "check_checkpoint",
     "compare",
     "emulate",
     "explore",
@@ -49,6 +52,7 @@ __all__ = [
     "gemm",
     "get_format",
     "get_scheme",
+    "load",
     "quantize",
     "read_log",
     "recipe",

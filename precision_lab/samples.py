@@ -1,5 +1,6 @@
 """Tensors to explore with no download."""
 
+import pickle
 from importlib.resources import files
 
 import numpy as np
@@ -58,6 +59,28 @@ def model_inputs(tokens: int = 8192) -> dict[str, object]:
         "image_grid": torch.tensor([[1, 257, 1001]]),
         "attention_mask": torch.ones(256, dtype=torch.bool),
     }
+
+
+def stale_checkpoint(healthy: bool = False) -> dict[str, torch.Tensor]:
+    """Four linear layers in Transformer Engine's layout. The first is sound, the second's weights have
+    outgrown their scale, the third's have shrunk far below it, and the fourth's state was reset.
+
+    `healthy=True` gives the checkpoint from before any of that.
+    """
+    checkpoint = {}
+    for seed, (growth, reset) in enumerate([(1, False), (10, False), (1e-5, False), (1, True)]):
+        weight = synthetic("normal", (256, 256), seed) * 0.02
+        state: dict[str, object] = {"extra_fp8_variables": {"fp8_max_fwd": 448, "fp8_max_bwd": 57344}}
+        # Input, weight and output; then the gradients of the output and the input. A 0 is not cast to FP8.
+        for direction, top, amaxes in ("fwd", 448, [4.5, weight.abs().max(), 0]), ("bwd", 57344, [3e-4, 0]):
+            history = torch.tensor(amaxes) * torch.linspace(0.98, 1, 16)[:, None] * (healthy or not reset)
+            history[0] = 0
+            state[f"amax_history_{direction}"] = history
+            state[f"scale_{direction}"] = torch.where(history[-1] > 0, top / history[-1], 1)
+        data = bytearray(pickle.dumps(state))
+        checkpoint[f"layers.{seed}.weight"] = weight * (1 if healthy else growth)
+        checkpoint[f"layers.{seed}._extra_state"] = torch.frombuffer(data, dtype=torch.uint8)
+    return checkpoint
 
 
 def text() -> str:

@@ -21,6 +21,8 @@ from .recipes import RECIPES, Delayed, Notice, Product, Recipe, recipe
 
 if TYPE_CHECKING:
     from . import figures, samples, studies
+    from .auditing import audit
+    from .auditing.accuracy import assert_accurate
     from .models.compare import compare
     from .widgets import explore, training
 
@@ -42,6 +44,8 @@ __all__ = [
     "Scheme",
     "TensorCore",
     "Unsupported",
+    "assert_accurate",
+    "audit",
     "cast",
     "cast_inputs",
     "check_checkpoint",
@@ -63,9 +67,18 @@ __all__ = [
 ]
 
 
+_LAZY = {
+    "assert_accurate": ".auditing.accuracy",
+    "audit": ".auditing",
+    "compare": ".models.compare",
+    "explore": ".widgets",
+    "training": ".widgets",
+}
+
+
 def __getattr__(name: str) -> Any:
     """The upper layers load on first use, so that the ops work where plotly and Jupyter are absent."""
-    if home := {"explore": ".widgets", "training": ".widgets", "compare": ".models.compare"}.get(name):
+    if home := _LAZY.get(name):
         return getattr(import_module(home, __name__), name)
     if name in ("figures", "samples", "studies"):
         return import_module(f".{name}", __name__)

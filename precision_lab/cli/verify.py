@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..files import save_text
 from ..ops.display import aligned
 from ..verify import REPORT_VERSION, Report, verify
 
@@ -62,5 +63,5 @@ def run(options: argparse.Namespace) -> int:
     report = verify(torch.device(options.device), real_kernels=options.device == "cuda")
     print(_text(report))
     if options.json:
-        options.json.write_text(_json(report), "utf-8")
+        save_text(options.json, _json(report))
     return 0 if report.passed else 1

@@ -1,6 +1,7 @@
 """Rounding a tensor to a format, with no scale."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from .. import kernels
 from ..errors import require_choice, require_integer
 from ..formats import Format, FormatLike, get_format
+from .tracing import traced
 
 
 def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
@@ -58,12 +60,12 @@ def resolve_seed(rounding: str, seed: int | None) -> int | None:
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, x: torch.Tensor, grid: kernels.Grid, seed: int | None) -> torch.Tensor:
-        return kernels.cast(x, grid, seed)
+    def forward(_: Any, x: torch.Tensor, run: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return run(x)
 
     @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradients[0], None, None
+    def backward(_: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
 
 
 def cast(
@@ -90,5 +92,9 @@ def cast(
     x, format = require_float_tensor(x), get_format(format)
     require_choice("rounding", rounding, kernels.ROUNDINGS)
     grid = kernels.make_grid(format, rounding, resolve_saturate(format, saturate))
-    run = _StraightThrough.apply if x.requires_grad else kernels.cast
-    return run(x, grid, resolve_seed(rounding, seed))
+    seed = resolve_seed(rounding, seed)
+
+    def run(x: torch.Tensor) -> torch.Tensor:
+        return traced("cast", lambda x: kernels.cast(x, grid, seed), x, format)
+
+    return _StraightThrough.apply(x, run) if x.requires_grad else run(x)

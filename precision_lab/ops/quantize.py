@@ -17,6 +17,7 @@ from .explain import CHANGED, Explanation, explain
 from .hadamard import rotate
 from .scheme import Scheme
 from .stats import QuantizeStats, amax
+from .tracing import traced
 from .watched import Watched
 
 
@@ -128,5 +129,10 @@ def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, s
     if scheme.hadamard:
         x = cast(rotate(x, scheme.rotates_columns), BF16)
     seed = resolve_seed(scheme.rounding, seed)
-    values, elements, scales, totals = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed)
+    values, elements, scales, totals = traced(
+        "cast" if scheme.scale == 1 else "quantize",
+        lambda x: kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed),
+        x,
+        scheme.format,
+    )
     return Quantized(scheme, Watched(x), values, scales, seed, rule, elements, totals)

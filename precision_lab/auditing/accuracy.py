@@ -1,0 +1,148 @@
+"""A test helper for kernel authors."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..formats import FP32, FormatLike, get_format
+from ..ops.display import aligned
+from ..ops.inputs import map_tensors
+from .findings import amount
+from .outcomes import distance
+from .recorder import Recorder
+from .replay import Replay, Setting, last_uses
+from .sites import find_sites
+from .tape import plain
+from .taps import leaves, undisturbed
+from .unseen import blurred
+
+ROUNDINGS = 3  # of the format, that a careful kernel may spend
+
+
+class Accuracy(NamedTuple):
+    name: str
+    error: float
+    tolerance: float
+
+
+def _outputs_and_gradients(
+    fn: Callable[..., Any], inputs: Any, like: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """`like` holds the incoming gradients. The first call fills it, and the second then gets the same."""
+    with torch.enable_grad():
+        result = fn(*inputs[0], **inputs[1])
+        outputs = {f"output{path}": x for path, x in leaves(result) if isinstance(x, torch.Tensor)}
+        if like and like.keys() != outputs.keys():
+            raise AssertionError(f"The function returns {list(like)}, and the reference {list(outputs)}.")
+        for name, x in outputs.items():
+            # Eighths are exact in every format. Unlike ones, they do not cancel in a softmax.
+            eighths = (
+                np.random.default_rng(0).integers(-8, 9, x.shape) / 8 if x.numel() > 1 else np.ones(x.shape)
+            )
+            if like.setdefault(name, torch.as_tensor(eighths)).shape != x.shape:
+                raise AssertionError(
+                    f"{name} has shape {tuple(like[name].shape)}, and {tuple(x.shape)} in the reference."
+                )
+        named = [*leaves(list(inputs[0])), *leaves(inputs[1])]
+        wanted = {
+            f"gradient of input{path}": x
+            for path, x in named
+            if isinstance(x, torch.Tensor) and x.requires_grad
+        }
+        roots = {name: x for name, x in outputs.items() if x.requires_grad}
+        gradients: Iterable[torch.Tensor] = map(torch.zeros_like, wanted.values())
+        if roots and wanted:
+            incoming = [like[name].to(x) for name, x in roots.items()]
+            gradients = torch.autograd.grad(
+                [*roots.values()], [*wanted.values()], incoming, materialize_grads=True
+            )
+    return outputs | dict(zip(wanted, gradients, strict=True))
+
+
+def _numbers(x: torch.Tensor) -> np.ndarray:
+    return plain(x.detach()).to("cpu", torch.float64, copy=True).flatten().numpy()
+
+
+def _error(got: np.ndarray, exact: np.ndarray) -> float:
+    finite = np.isfinite(exact)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], exact[~finite], equal_nan=True):
+        return math.inf
+    count = int(finite.sum())
+    return float(distance(got[finite], exact[finite], np.full(count, 1 / count), 0.0)) if count else 0.0
+
+
+def assert_accurate(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    reference: Callable[..., Any] | None = None,
+    format: FormatLike | None = None,
+    **kwargs: Any,
+) -> list[Accuracy]:
+    """Fails unless `fn(*args, **kwargs)` and its gradients are about as accurate as their format allows.
+
+    The truth is `reference`, or else `fn` itself, replayed in float64 with its narrowing casts left out. So a
+    reference that shares a rounding fault cannot hide it. Gradients are those of the arguments that require
+    one. `format` defaults to the narrowest dtype among the arguments and results.
+
+    Errors are relative, in the worst of four norms. The tolerance is three roundings of the format, or, if
+    more, of float32 summed over the longest axis or magnified by this data's conditioning.
+
+    >>> x = torch.linspace(-4, 4, 64).bfloat16().requires_grad_()
+    >>> [each.name for each in assert_accurate(lambda x: x.float().softmax(0).bfloat16(), x)]
+    ['output', 'gradient of input[0]']
+    """
+
+    def fresh() -> Any:  # either function may write to its arguments
+        return map_tensors((args, kwargs), lambda x, _: x.detach().clone().requires_grad_(x.requires_grad))
+
+    incoming: dict[str, torch.Tensor] = {}
+    recorder, inputs = Recorder({}), fresh()
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        got = _outputs_and_gradients(fn, fresh(), incoming)
+    with recorder.recording():
+        expected = _outputs_and_gradients(reference or fn, inputs, incoming)
+    if not incoming:
+        raise ValueError("The function returns no tensor, so there is nothing to compare.")
+    given = [x for _, x in leaves(inputs) if isinstance(x, torch.Tensor)]
+
+    with undisturbed():
+        find_sites(ops := recorder.ops)
+        refs = {name: recorder.ref(x) for name, x in expected.items()}
+        kept = {ref.storage for ref in refs.values()}
+        dying = {
+            op: [storage for storage in storages if storage not in kept]
+            for op, storages in last_uses(ops).items()
+        }
+        floats = [s for s in recorder.storages if s.dtype.is_floating_point and s.initial is not None]
+        nudged = {s: blurred(s.initial, FP32.eps / 2) for s in floats if s.initial is not None}
+        replays = Replay(ops, dying, Setting()), Replay(ops, dying, Setting(initial=nudged))
+        for replay in replays:
+            list(replay.run())
+        if unseen := [op for op, _ in recorder.unshadowed] + [op.name for op in replays[0].not_wide]:
+            raise ValueError(
+                f"{unseen[0]} cannot be run in float64. Pass reference=, written in plain torch ops."
+            )
+        dtypes = [x.dtype for x in (*given, *got.values()) if x.is_floating_point() and x.itemsize < 8]
+        eps = get_format(format).eps if format else max((get_format(d).eps for d in dtypes), default=FP32.eps)
+        summed = FP32.eps * math.sqrt(max((max(x.shape, default=1) for x in given), default=1))
+        results = []
+        for name, x in got.items():
+            exact, moved = (_numbers(replay.read(refs[name])) for replay in replays)
+            stored = _numbers(torch.from_numpy(exact).to(x.dtype)) if x.is_floating_point() else exact
+            unavoidable = [eps / 2, summed / 2, _error(moved, exact), min(_error(stored, exact), 0.1)]
+            tolerance = (
+                ROUNDINGS
+                * max(filter(math.isfinite, unavoidable))
+                * (x.is_floating_point() or x.is_complex())
+            )
+            results.append(Accuracy(name, _error(_numbers(x), exact), tolerance))
+    if any(each.error > each.tolerance for each in results):
+        rows = [(n, amount(e), f"allowed {amount(t)}", "FAILED" * (e > t)) for n, e, t in results]
+        raise AssertionError(
+            "\n".join(["Errors against float64:", *aligned(rows), "lab.audit can name the op."])
+        )
+    return results

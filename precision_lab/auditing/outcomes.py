@@ -1,0 +1,228 @@
+"""What a call produces, and how wrong each of those results is."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from . import aten
+from .places import pattern
+from .recorder import Tap
+from .tape import Op, Ref, plain, spread
+
+LIMIT = 0.02  # five times bf16's largest rounding error
+_LIMITS = {"update": 0.25, "table": 0.08}
+WHOLE, EXTREMES = 1 << 14, 256  # a larger tensor is judged on a sample and on its extremes
+MASK = -9900.0  # stands for −∞, and would drown every norm
+_CARRY_A_VALUE = aten.ADDITIONS | aten.CASTS | aten.SCALINGS | {"clone"}
+
+
+@dataclass(eq=False)
+class Part:
+    """One tensor of an outcome."""
+
+    ref: Ref
+    real: torch.Tensor
+    start: Ref | None = None  # of a running value, before `chain` changed it
+    chain: list[Op] = field(default_factory=list)
+    positions: torch.Tensor | None = None
+    weights: np.ndarray = field(default_factory=lambda: np.ones(0))
+
+    def choose_positions(self, exact: torch.Tensor) -> None:
+        real = plain(self.real)
+        if real.numel() <= WHOLE:
+            self.weights = np.ones(real.numel())
+            return
+        count = real.numel()
+        chosen = [spread(count, max(WHOLE // 2, count >> 8), real.device)]
+        if not self.chain:
+            length = count // EXTREMES
+            size = plain(exact).to(torch.float32, copy=True).flatten()
+            starts = torch.arange(EXTREMES, device=real.device) * length
+            for values in (size - real.flatten()).abs_(), size.abs_():
+                chosen.append(values[: EXTREMES * length].view(EXTREMES, length).argmax(1) + starts)
+                chosen.append(values[-EXTREMES:].argmax(0, keepdim=True) + count - EXTREMES)
+        self.positions = torch.cat(chosen)
+        self.weights = np.ones(len(self.positions))
+        self.weights[: len(chosen[0])] = count / len(chosen[0])
+
+    def values(self, x: torch.Tensor) -> np.ndarray:
+        x = plain(x).flatten() if self.positions is None else plain(x).take(self.positions)
+        return x.to("cpu", torch.float64, copy=True).numpy()
+
+
+@dataclass(eq=False)
+class Outcome:
+    """A result, or the same result of every layer. An "update" is the change of a running value."""
+
+    name: str
+    role: str
+    parts: list[Part] = field(default_factory=list)
+    exact: np.ndarray = field(default_factory=lambda: np.ones(0))
+    floor: float = 0.0  # an rms size below which it is measured against this instead
+
+    @property
+    def limit(self) -> float:
+        return _LIMITS.get(self.role, LIMIT)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.concatenate([part.weights for part in self.parts])
+
+    @property
+    def writers(self) -> list[Op]:
+        return [part.ref.writer for part in self.parts if part.ref.writer]
+
+    def rms(self, values: np.ndarray) -> float:
+        return _norm(np.where(np.isfinite(values), values, 0), self.weights / self.weights.sum())
+
+    def error(self, got: np.ndarray) -> float:
+        exact, weights = self.exact, self.weights
+        if not self.parts[0].ref.is_real:
+            return math.sqrt(np.average(got != exact, weights=weights))  # like an L2 error
+        if (~np.isfinite(got) & (got != exact) & ~np.isnan(exact)).any():
+            return math.inf
+        judged = np.isfinite(exact) & ~((exact < MASK) & (abs(got - exact) < -0.01 * exact))
+        if not judged.any() or not (got != exact)[judged].any():
+            return 0.0
+        got, exact, weights = got[judged], exact[judged], weights[judged] / weights[judged].sum()
+        if self.role == "update":  # noise does not count, so stochastic rounding passes
+            unit = exact / (abs(exact).max() or 1)
+            return abs(1 - float((weights * unit) @ got / ((weights * unit) @ exact))) if unit.any() else 0.0
+        return float(max(distance(got, exact, weights, self.floor), merged_share(got, exact)))
+
+
+def _norm(x: np.ndarray, weights: np.ndarray) -> float:
+    largest = abs(x).max(initial=0)
+    return largest * math.sqrt(weights @ (x / largest) ** 2) if largest else 0.0
+
+
+def distance(got: np.ndarray, exact: np.ndarray, weights: np.ndarray, floor: float) -> float:
+    """The worst of four relative errors, since each norm is blind to something.
+
+    L2 misses many small entries (L1 sees them), one bad entry among many (the maximum does), and everything
+    beside an outlier (the typical entry does).
+    """
+    wrong, size = abs(got - exact), abs(exact)
+    floor = max(floor, 1e-300)
+    entries = size > max(size.max() * 2.0**-21, floor)
+    noticed = (size > size.max() * 2.0**-12) | (got == 0)  # far below the largest, only vanishing counts
+    typical = float(np.median((wrong * noticed)[entries] / size[entries])) if entries.any() else 0.0
+    return max(
+        _norm(wrong, weights) / max(_norm(size, weights), floor),
+        weights @ wrong / max(weights @ size, floor),
+        wrong.max() / max(size.max(), floor),
+        typical / 5,
+    )
+
+
+def evenly_spaced(distinct: np.ndarray) -> bool:
+    steps = np.diff(distinct)
+    return len(steps) > 0 and bool(np.median(steps) < 1.01 * steps.min())
+
+
+def merged_share(got: np.ndarray, exact: np.ndarray) -> float:
+    """The share of a run of whole numbers, such as positions, that has lost its identity."""
+    if (exact != exact.round()).any() or not evenly_spaced(distinct := np.unique(exact)):
+        return 0.0
+    return max(1 - len(np.unique(got)) / len(distinct), 0.0)
+
+
+def _carried(op: Op, ref: Ref, lengths: dict[Op | None, int]) -> Ref | None:
+    """The operand that an update passes on, slightly changed."""
+    if op.opaque or not (op.base in _CARRY_A_VALUE or op.name == "addmm_"):
+        return None
+    operands = [read for read in op.operands if read.is_real]
+    own = [read for read in operands if read.storage is ref.storage]
+    alike = own or [read for read in operands if read.shape.numel() == ref.shape.numel()]
+    return max(alike, key=lambda read: lengths.get(read.writer, 0), default=None)
+
+
+def chain_lengths(ops: list[Op]) -> dict[Op | None, int]:
+    """For each op, how many additions its result has been carried through."""
+    lengths: dict[Op | None, int] = {}
+    for op in ops:
+        if carried := _carried(op, op.targets[0], lengths):
+            lengths[op] = lengths.get(carried.writer, 0) + (op.base in aten.ADDITIONS)
+    return lengths
+
+
+def _running_part(tap: Tap, lengths: dict[Op | None, int]) -> Part | None:
+    """If the value is state that was updated, or the end of a loop of additions: the steps to it."""
+    ref, steps = tap.ref, []
+    while (op := ref.writer) and (carried := _carried(op, ref, lengths)):
+        steps.append((op, ref := carried))
+    narrowest = min([tap.ref.dtype.itemsize] + [start.dtype.itemsize for _, start in steps])
+    while steps and steps[-1][1].dtype.itemsize > narrowest:  # a copy of a master weight is not the weight
+        steps.pop()
+    if not steps:
+        return None
+    chain, start = [op for op, _ in reversed(steps)], steps[-1][1]
+    repeats = Counter(op.place[:2] for op in chain if op.base in aten.ADDITIONS)
+    is_state = tap.role == "state" and start.storage is tap.ref.storage
+    if not (is_state or max(repeats.values(), default=0) >= 3) or _is_compensated(chain, start):
+        return None
+    if start.storage is tap.ref.storage:
+        ref = tap.ref
+        start = Ref(ref.storage, ref.dtype, ref.shape, ref.stride, ref.offset, start.writer)
+    return Part(tap.ref, tap.real, start, chain) if start.shape.numel() == tap.ref.shape.numel() else None
+
+
+def _is_compensated(chain: list[Op], start: Ref) -> bool:
+    """Kahan's method subtracts the old value from the new one, and feeds what was lost back in."""
+    members, held = set(chain), {start.storage} | {ref.storage for op in chain for ref in op.targets}
+
+    def is_version(ref: Ref) -> bool:
+        copied = ref.writer and ref.writer.base in aten.CARRIERS and ref.writer.operands
+        return ref.storage in held or bool(ref.writer and copied and is_version(ref.writer.operands[0]))
+
+    readers = {user for op in chain for near in (op, *op.users) for user in near.users} - members
+    differences = [op for op in readers if op.base == "sub" and sum(map(is_version, op.operands)) > 1]
+    return any(op.users or op.targets[0].storage.live is not None for op in differences)
+
+
+def find_outcomes(taps: list[Tap], ops: list[Op]) -> list[Outcome]:
+    outcomes: dict[tuple[str, str, bool], Outcome] = {}
+    lengths, seen = chain_lengths(ops), set()
+
+    def add(name: str, role: str, part: Part) -> None:
+        outcomes.setdefault((name, role, part.ref.is_real), Outcome(name, role)).parts.append(part)
+
+    for tap in taps:
+        key = tap.ref.storage, tap.ref.writer, tap.ref.shape.numel(), tap.ref.offset
+        if not tap.real.numel():
+            continue
+        if key not in seen:
+            add(pattern(tap.name), tap.role, Part(tap.ref, tap.real))
+        may_run = tap.ref.dtype.is_floating_point and (key not in seen or tap.role == "state")
+        if may_run and (part := _running_part(tap, lengths)):
+            # In fp32 some update of some parameter is always too small. It is a fault if most are.
+            pooled = tap.ref.dtype.itemsize > 2 and tap.ref.storage.role == "parameter"
+            add(f"the change in {'the parameters' if pooled else pattern(tap.name)}", "update", part)
+        seen.add(key)
+    return list(outcomes.values())
+
+
+def meaningful(real: dict[Outcome, np.ndarray]) -> list[Outcome]:
+    """Leaves out results that are zero in exact arithmetic, as the gradient of a key's bias is."""
+    sizes = {outcome: outcome.rms(outcome.exact) for outcome in real}
+    gradients = [outcome for outcome in real if outcome.role == "gradient"]
+    counts = np.array([outcome.weights.sum() for outcome in gradients])
+    overall = (
+        _norm(np.array([sizes[outcome] for outcome in gradients]), counts / counts.sum()) if gradients else 0
+    )
+    for outcome in gradients:
+        outcome.floor = 0.01 * overall
+    weights = [o for o in real if o.role == "update" and o.parts[0].ref.storage.role == "parameter"]
+    largest_step = max((sizes[outcome] for outcome in weights), default=0)
+
+    def is_noise(outcome: Outcome) -> bool:
+        if not outcome.parts[0].ref.is_real or not np.isfinite(real[outcome]).all():
+            return False
+        if outcome.role == "update":
+            return sizes[outcome] < max(1e-12, 1e-3 * largest_step * (outcome in weights))
+        return sizes[outcome] < 1e-4 * outcome.rms(real[outcome]) and outcome.role != "returned"
+
+    return [outcome for outcome in real if not is_noise(outcome)]

@@ -1,0 +1,303 @@
+"""Runs a call as it is, and writes its ops to a tape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..formats import Format
+from . import aten
+from .places import Places, address, is_dense
+from .tape import Op, Place, Ref, Storage, sample, swap, tensors_in
+
+Originals = Mapping[Any, torch.Tensor]  # by the name of a module's tensor, or by the tensor itself
+
+_BACKWARD = torch.Tensor.backward, torch.autograd.backward
+_LITERALS = torch.tensor, torch.as_tensor, torch.Tensor.new_tensor
+_EXPORTS = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
+
+
+@dataclass(eq=False)
+class Tap:
+    """A value that the caller may care about, and what it really was."""
+
+    name: str
+    role: str  # "returned", "gradient", "state", "table", "read" (by Python) or "lost" (to the shadow)
+    ref: Ref
+    real: torch.Tensor
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    name: str
+    operands: list[torch.Tensor]
+    place: Place
+
+
+def _flat(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=x.device).set_(x.untyped_storage())
+
+
+def _dense(tree: Any) -> list[torch.Tensor]:
+    return [x for x in tensors_in(tree) if is_dense(x)]
+
+
+def _identity(x: torch.Tensor) -> torch.Tensor:
+    return x
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, originals: Originals) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self.taps: list[Tap] = []
+        self.storages: list[Storage] = []
+        self.unshadowed: Counter[tuple[str, str]] = Counter()  # by op and source
+        self.places, self.originals, self.originals_used = Places(), originals, 0
+        self.failure: Failure | None = None
+        self._by_address = {address(key): key for key in originals if isinstance(key, torch.Tensor)}
+        self._known: dict[int, dict[torch.dtype, Storage]] = {}
+        self._alive: dict[int, StorageWeakRef] = {}  # these stop an address from being used again
+        self._uninitialised: set[int] = set()
+        self._leaves: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._exported: dict[int, torch.Tensor] = {}  # the bytes of memory that NumPy can now write to
+        self._tapped: dict[Storage, list[Tap]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            self.places.install(undo)
+            with _AboveDispatch(self), self:
+                yield
+
+    def ref(self, x: torch.Tensor, made: bool = False) -> Ref:
+        """`made` says that the op being recorded has just made x."""
+        key, dtype = address(x), x.dtype.to_real()
+        numel = x.untyped_storage().nbytes() // dtype.itemsize
+        if key in self._exported and not torch.equal(self._exported[key], now := _flat(x, torch.uint8)):
+            self._exported[key], self._known[key] = now.clone(), {}
+            self._uninitialised.add(key)
+        views = self._known.setdefault(key, {})
+        storage = views.get(dtype)
+        if made or storage is None or storage.numel != numel:
+            self._alive[key] = self._alive.get(key) or StorageWeakRef(x.untyped_storage())
+            seen, storage = bool(views), Storage(dtype, numel, x.device, role="temporary")
+            views[dtype] = storage
+            if not made:
+                self._adopt(storage, x, seen)
+        if x.requires_grad and x.is_leaf and id(x) not in self._leaves:
+            self._leaves[id(x)] = x
+            if storage.role == "temporary":
+                storage.live = _flat(x, dtype)
+                self.storages.append(storage)
+        return Ref(
+            storage, x.dtype, x.shape, x.stride(), int(x.storage_offset()), storage.writer, x.is_conj()
+        )
+
+    def _adopt(self, storage: Storage, x: torch.Tensor, seen: bool) -> None:
+        """Takes values that no recorded op has produced as they are."""
+        key, memory = address(x), _flat(x, storage.dtype)
+        if seen or key in self._uninitialised:
+            storage.initial = memory.clone()
+            if len(self._known[key]) > 1 or key in self._exported:
+                self.unshadowed[
+                    "NumPy" if key in self._exported else "view.dtype", self.places.here().source
+                ] += 1
+            return
+        storage.initial = storage.live = memory
+        storage.name, storage.role, whole = self.places.tensors.get(key) or ("", "input", x)
+        self.storages.append(storage)
+        whole = self._by_address.get(key, whole)
+        original = self.originals.get(whole if key in self._by_address else storage.name)
+        if original is not None:
+            self.originals_used += 1
+            if original.shape != whole.shape:
+                raise ValueError(
+                    f"The original of {storage.name or 'a tensor'} has shape {tuple(original.shape)}, "
+                    f"not {tuple(whole.shape)}."
+                )
+            if original.itemsize > whole.itemsize and whole.is_floating_point():
+                self.record_rounding(original.detach().to(whole.device, copy=True), whole, "_to_copy")
+                storage.initial = memory.clone()
+
+    def record_rounding(self, source: torch.Tensor, rounded: torch.Tensor, name: str) -> None:
+        """For a tensor that was rounded out of the dispatcher's sight."""
+        read, target = self.ref(source), self.ref(rounded)
+        op = Op(name, _identity, [read], {}, [read], [], [target], self.places.here())
+        self._append(op, [rounded])
+
+    def run_kernel(
+        self, name: str, kernel: Callable[[torch.Tensor], Any], x: torch.Tensor, format: Format
+    ) -> Any:
+        """Records one of this library's own kernels, which work on raw memory."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            read, result = self.ref(x), kernel(x)
+            values = tensors_in(result)[0]
+            op = Op(
+                name,
+                kernel,
+                [read],
+                {},
+                [read],
+                [],
+                [self.ref(values, True)],
+                self.places.here(),
+            )
+            op.format, op.only_rounds = format, True
+            self._append(op, [values])
+            return result
+
+    def _append(self, op: Op, values: list[torch.Tensor]) -> None:
+        op.index = len(self.ops)
+        self.ops.append(op)
+        for parent in {ref.writer for ref in op.reads if ref.writer}:
+            parent.users.append(op)
+        for ref, x in zip(op.targets, values, strict=True):
+            ref.storage.writer = op
+            self._known[address(x)] = {ref.storage.dtype: ref.storage}
+            if address(x) in self._exported:
+                self._exported[address(x)] = _flat(x, torch.uint8).clone()
+            op.samples.append(sample(x.detach()))
+
+    def tap(self, name: str, role: str, x: torch.Tensor) -> None:
+        if is_dense(x) and (ref := self.ref(x)).writer:
+            self.taps.append(tap := Tap(name, role, ref, x.detach()))
+            self._tapped.setdefault(ref.storage, []).append(tap)
+
+    def export(self, x: torch.Tensor, shared: bool) -> None:
+        self.tap(f"a value read at {self.places.here()}", "read", x)
+        if shared and is_dense(x):
+            self._before_write(self.ref(x).storage)
+            self._exported[address(x)] = _flat(x, torch.uint8).clone()
+
+    def tap_gradients(self) -> None:
+        for leaf in list(self._leaves.values()):
+            if leaf.is_leaf and leaf.grad is not None:
+                name = self.ref(leaf).storage.name or f"a {tuple(leaf.shape)} tensor"
+                self.tap(f"the gradient of {name}", "gradient", leaf.grad)
+
+    def _before_write(self, storage: Storage) -> None:
+        if storage.initial is not None and storage.initial is storage.live:
+            storage.initial = storage.initial.clone()
+        for tap in self._tapped.pop(storage, ()):
+            tap.real = tap.real.clone()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # the subclass turns it into ops on plain tensors, which come back here
+        with torch._C.DisableTorchFunction():
+            if func.is_view or torch.Tag.inplace_view in func.tags:
+                return func(*args, **kwargs)
+            return self._record(func, args, kwargs)
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, place = func.overloadpacket.__name__, self.places.here()
+        operands = tensors_in([args, *kwargs.values()])
+        mutable = [
+            args[at] if at < len(args) else kwargs.get(key) for at, key in aten.written_arguments(func)
+        ]
+        dense, written = _dense(operands), _dense(mutable)
+        only_read = [x for x in dense if not any(x is other for other in written)] * ("_like" not in name)
+        if any(address(x) in self._uninitialised and address(x) not in self._known for x in only_read):
+            self.unshadowed["a kernel outside torch", place.source] += 1
+        refs = {id(x): self.ref(x) for x in dense}
+        for x in written:
+            self._before_write(refs[id(x)].storage)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.failure = Failure(error, f"{func.namespace}.{name}", operands, place)
+            raise
+
+        returned = _dense(result)
+        if name in aten.UNINITIALISED:
+            self._uninitialised.update(map(address, returned))
+            self._alive |= {address(x): StorageWeakRef(x.untyped_storage()) for x in returned}
+            return result
+        all_dense = len(dense + returned) == len(operands + tensors_in(result))
+        foreign = func.namespace not in ("aten", "prims") or not all_dense
+        random = aten.is_random(func, args, kwargs)
+        if only_read and (foreign or random):
+            self.unshadowed[f"{func.namespace}.{name}", place.source] += 1
+        for x in only_read if foreign or not (returned or written) else ():
+            self.tap(f"a value read at {place}", "lost" if foreign else "read", x)
+
+        refs |= {id(x): self.ref(x) for x in written if x.shape != refs[id(x)].shape}  # resized by out=
+        own = set(map(address, dense))
+        outputs = [None if address(x) in own else self.ref(x, made=True) for x in returned]
+        if values := [*written, *(x for x, ref in zip(returned, outputs, strict=True) if ref)]:
+            args, *named = swap([args, *kwargs.values()], torch.Tensor, lambda x: refs.get(id(x)))
+            reads, writes = ([refs[id(x)] for x in tensors] for tensors in (dense, written))
+            op = Op(name, func, args, dict(zip(kwargs, named, strict=True)), reads, writes, outputs, place)
+            op.opaque = foreign or random or name == "_amp_update_scale_"
+            self._append(op, values)
+            self._keep_for_replays(op, values)
+        return result
+
+    def _keep_for_replays(self, op: Op, values: list[torch.Tensor]) -> None:
+        if op.name == "native_dropout" and op.args[2] is not False:
+            mask, scale = values[1].clone(), 1 / (1 - op.args[1]) if op.args[1] < 1 else 0
+            op.function = lambda x, *_: (x * mask * scale, mask)
+        if op.base in ("sin", "cos") and not op.place.backward:
+            self.tap(f"the {op.base} table at {op.place}", "table", values[0])
+        masked = op.name.startswith(("index", "masked_s")) and any(
+            ref.dtype == torch.bool for ref in op.reads
+        )
+        tags = getattr(op.function, "tags", ())
+        if op.opaque or masked or (torch.Tag.dynamic_output_shape in tags and op.name != "index"):
+            op.saved = [x.detach().clone() for x in values]
+            if not op.opaque and not op.writes:
+                self._record_size(op, values[0])
+
+    def _record_size(self, op: Op, result: torch.Tensor) -> None:
+        """A replay cannot go on from a result of another shape, so that shape is judged by itself."""
+
+        def size(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return torch.tensor(tensors_in(op.function(*args, **kwargs))[0].numel(), dtype=torch.float64)
+
+        real = torch.tensor(result.numel(), dtype=torch.float64)
+        outputs = [self.ref(real, made=True)]
+        self._append(replace(op, function=size, outputs=[*outputs], samples=[], saved=None, users=[]), [real])
+        self.tap(f"the size of the result of {op.name} at {op.place}", "lost", real)
+
+
+class _AboveDispatch(TorchFunctionMode):
+    """Sees what never reaches the dispatcher: literals, exports to Python, and errors raised before it."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._differentiated = recorder, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if recorder.failure is None or recorder.failure.error is not error:
+                operands = tensors_in([args, *kwargs.values()])
+                name = getattr(func, "__name__", "").strip("_")
+                recorder.failure = Failure(error, f"aten.{name}", operands, recorder.places.here())
+            raise
+        if func in _EXPORTS:
+            with _disable_current_modes():
+                recorder.export(args[0], shared=func is not torch.Tensor.tolist)
+        elif func in _BACKWARD and not self._differentiated:  # an optimiser step may clear them
+            self._differentiated = True
+            with _disable_current_modes():
+                recorder.tap_gradients()
+        elif func in _LITERALS and result.is_floating_point() and result.itemsize < 8 and is_dense(result):
+            data = args[func is torch.Tensor.new_tensor :][:1]
+            if data and not tensors_in(data):
+                with _disable_current_modes():
+                    exact = torch.tensor(data[0], dtype=torch.float64, device=result.device)
+                    recorder.ref(result, made=True)
+                    recorder.record_rounding(exact, result, "lift_fresh")
+        return result

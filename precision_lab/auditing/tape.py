@@ -1,0 +1,164 @@
+"""One call as a list of aten ops over storages, which can be run again at another precision."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..formats import Format
+from . import aten
+
+SAMPLE = 2048
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    module: str
+    backward: bool = False
+    instruction: tuple[Any, ...] = ()  # tells apart the ops of one line
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory, seen as one dtype. Complex numbers are pairs of reals."""
+
+    dtype: torch.dtype
+    numel: int
+    device: torch.device
+    initial: torch.Tensor | None = None  # what it held when first seen, unless an op made it
+    live: torch.Tensor | None = None  # the real memory, if it is state that outlasts the call
+    name: str = ""
+    role: str = "input"  # or "parameter", "buffer" or "temporary"
+    writer: "Op | None" = None
+    quantised: bool = False  # integers that stand for scaled reals
+
+
+@dataclass(eq=False, slots=True)
+class Ref:
+    """A view of a storage, at the time when `writer` was the last op to write there."""
+
+    storage: Storage
+    dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    writer: "Op | None"
+    conjugate: bool = False
+
+    @property
+    def is_real(self) -> bool:
+        return self.storage.dtype.is_floating_point or self.storage.quantised
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str  # without "aten."
+    function: Callable[..., Any]
+    args: Any  # with a Ref for each tensor
+    kwargs: dict[str, Any]
+    reads: list[Ref]
+    writes: list[Ref]  # those reads that it changes in place
+    outputs: list[Ref | None]  # for each returned tensor; None if it is a view of an operand
+    place: Place
+    index: int = 0  # on the tape
+    samples: list[torch.Tensor] = field(default_factory=list)  # of each target, in the real run
+    saved: list[torch.Tensor] | None = None  # the real targets, for a replay that cannot compute them
+    opaque: bool = False  # never computed again
+    format: Format | None = None  # what it rounds to
+    only_rounds: bool = False  # in exact arithmetic it would return its first operand
+    users: "list[Op]" = field(default_factory=list)
+
+    @property
+    def targets(self) -> list[Ref]:
+        return [*self.writes, *filter(None, self.outputs)]
+
+    @property
+    def base(self) -> str:
+        return aten.base_name(self.name)
+
+    @property
+    def is_cast(self) -> bool:
+        return self.base in aten.CASTS
+
+    @property
+    def operands(self) -> list[Ref]:
+        """The reads whose values matter."""
+        return self.reads[1:] if self.base == "copy" else self.reads[:1] if self.is_cast else self.reads
+
+    @property
+    def origin(self) -> tuple[Any, ...]:
+        """Equal for the ops that one piece of code runs, in whichever module."""
+        return self.name, self.place._replace(module="")
+
+    def parents(self) -> "Iterator[Op]":
+        return (ref.writer for ref in self.operands if ref.writer)
+
+
+def reach(start: Iterable[Op], step: Callable[[Op], Iterable[Op]], depth: int | None = None) -> dict[Op, int]:
+    """The ops within `depth` steps of these, with their distances."""
+    found, distance = dict.fromkeys(start, 0), 0
+    frontier = list(found)
+    while frontier and distance != depth:
+        distance += 1
+        frontier = list({new: None for op in frontier for new in step(op) if new not in found})
+        found |= dict.fromkeys(frontier, distance)
+    return found
+
+
+def upstream(start: Iterable[Op], depth: int | None = None) -> dict[Op, int]:
+    return reach(start, lambda op: (ref.writer for ref in op.reads if ref.writer), depth)
+
+
+def downstream(start: Iterable[Op], depth: int | None = None) -> dict[Op, int]:
+    return reach(start, lambda op: op.users, depth)
+
+
+def consumers(op: Op) -> list[Op]:
+    """The ops that compute with its result, looking through casts and moves."""
+    found = reach(op.users, lambda user: user.users if user.base in aten.CARRIERS else ())
+    return [user for user in found if user.base not in aten.CARRIERS]
+
+
+def swap(tree: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """An op's arguments with each leaf of this kind changed. They nest only in lists and tuples."""
+    if isinstance(tree, kind):
+        return change(tree)
+    return [swap(item, kind, change) for item in tree] if type(tree) in (list, tuple) else tree
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, list | tuple):
+        return [x for item in tree for x in tensors_in(item)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+@lru_cache(maxsize=1024)
+def spread(numel: int, count: int, device: torch.device) -> torch.Tensor:
+    """Positions by the golden ratio, which falls in step with no row length."""
+    return torch.from_numpy(np.sort((np.arange(count) * 0.6180339887498949 % 1 * numel).astype(int))).to(
+        device
+    )
+
+
+def plain(x: torch.Tensor) -> torch.Tensor:
+    """x in a dtype that every op supports."""
+    if x.is_complex():
+        return torch.view_as_real(x.resolve_conj())
+    return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+
+
+def sample(x: torch.Tensor) -> torch.Tensor:
+    x = plain(x)
+    return x.clone() if x.numel() <= SAMPLE else x.take(spread(x.numel(), SAMPLE, x.device))

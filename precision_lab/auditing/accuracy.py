@@ -88,8 +88,8 @@ def assert_accurate(
     reference that shares a rounding fault cannot hide it. Gradients are those of the arguments that require
     one. `format` defaults to the narrowest dtype among the arguments and results.
 
-    Errors are relative, in the worst of four norms. The tolerance is three roundings of the format, or, if
-    more, of float32 summed over the longest axis or magnified by this data's conditioning.
+    Errors are relative, in the worst of the L1, L2 and maximum norms. The tolerance is three roundings of the format, or, if
+    more, three times what float32 itself costs on this data.
 
     >>> x = torch.linspace(-4, 4, 64).bfloat16().requires_grad_()
     >>> [each.name for each in assert_accurate(lambda x: x.float().softmax(0).bfloat16(), x)]
@@ -110,7 +110,8 @@ def assert_accurate(
     given = [x for _, x in leaves(inputs) if isinstance(x, torch.Tensor)]
 
     with undisturbed():
-        find_sites(ops := recorder.ops)
+        sites = find_sites(ops := recorder.ops)
+        float32 = Setting({op for site in sites if site.format == FP32 for op in site.ops}, quick=True)
         refs = {name: recorder.ref(x) for name, x in expected.items()}
         kept = {ref.storage for ref in refs.values()}
         dying = {
@@ -119,7 +120,7 @@ def assert_accurate(
         }
         floats = [s for s in recorder.storages if s.dtype.is_floating_point and s.initial is not None]
         nudged = {s: blurred(s.initial, FP32.eps / 2) for s in floats if s.initial is not None}
-        replays = Replay(ops, dying, Setting()), Replay(ops, dying, Setting(initial=nudged))
+        replays = [Replay(ops, dying, setting) for setting in (Setting(), Setting(initial=nudged), float32)]
         for replay in replays:
             list(replay.run())
         if unseen := [op for op, _ in recorder.unshadowed] + [op.name for op in replays[0].not_wide]:
@@ -131,9 +132,11 @@ def assert_accurate(
         summed = FP32.eps * math.sqrt(max((max(x.shape, default=1) for x in given), default=1))
         results = []
         for name, x in got.items():
-            exact, moved = (_numbers(replay.read(refs[name])) for replay in replays)
+            exact, moved, in_float32 = (_numbers(replay.read(refs[name])) for replay in replays)
             stored = _numbers(torch.from_numpy(exact).to(x.dtype)) if x.is_floating_point() else exact
             unavoidable = [eps / 2, summed / 2, _error(moved, exact), min(_error(stored, exact), 0.1)]
+            if eps > FP32.eps:  # a narrow kernel may work in float32, within reason
+                unavoidable.append(min(_error(in_float32, exact), 0.04))
             tolerance = (
                 ROUNDINGS
                 * max(filter(math.isfinite, unavoidable))

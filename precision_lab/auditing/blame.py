@@ -133,8 +133,8 @@ def blame(experiments: Experiments) -> list[Finding]:
             if worst.harm < GROSS and before < GROSS and _removed(before, after) < SHARE:
                 continue
             kept = (
-                "it"
-                + " and the ops right after it" * bool(followers)
+                "this op"
+                + " and those right after it" * bool(followers)
                 + " and the other findings" * (len(groups) > 1)
             )
             explanation = (

@@ -184,8 +184,8 @@ class _Case:
     def is_ordinary(self) -> bool:
         """Operands of products, sums of mixed signs and fused gradients magnify a little in any model."""
         name = self.magnified_by
-        widened_logits = "softmax" in name and self.widened and is_product(self.op)
-        commonplace = not name or name in aten.SUMS or ("backward" in name and not widened_logits)
+        widened_product = self.widened and is_product(self.op) and len(self.outcome.exact) >= 16
+        commonplace = not name or ((name in aten.SUMS or "backward" in name) and not widened_product)
         commonplace |= self.op.is_cast and feeds_only_products(self.op)
         one_of_many = not self.given and self.harm < min(self.failing[self.outcome] / 2, 0.1)
         return "norm_backward" in name or one_of_many or (commonplace and self.harm < GROSS)

@@ -76,7 +76,7 @@ def finding_at(ops: list[Op], kind: str, explanation: str, fix: str, evidence: d
     alike: dict[str, list[str]] = {}
     for name in modules:
         alike.setdefault(pattern(name), []).append(name)
-    modules = list(map(_merged_name, alike.values()))
+    modules = list(map(_merged_name, alike.values())) if len(modules) > 3 else modules
     module = ", ".join(modules[:3]) + ", …" * (len(modules) > 3)
     place, steps = first.place, [op.index for op in ops]
     return Finding(

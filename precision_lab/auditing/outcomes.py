@@ -91,7 +91,8 @@ class Outcome:
         if self.role == "update":  # noise does not count, so stochastic rounding passes
             unit = exact / (abs(exact).max() or 1)
             return abs(1 - float((weights * unit) @ got / ((weights * unit) @ exact))) if unit.any() else 0.0
-        return float(max(distance(got, exact, weights, self.floor), merged_share(got, exact)))
+        typical = 0 if self.role == "gradient" else typical_error(got, exact) / 5
+        return float(max(distance(got, exact, weights, self.floor), typical, merged_share(got, exact)))
 
 
 def _norm(x: np.ndarray, weights: np.ndarray) -> float:
@@ -100,22 +101,20 @@ def _norm(x: np.ndarray, weights: np.ndarray) -> float:
 
 
 def distance(got: np.ndarray, exact: np.ndarray, weights: np.ndarray, floor: float) -> float:
-    """The worst of four relative errors, since each norm is blind to something.
-
-    L2 misses many small entries (L1 sees them), one bad entry among many (the maximum does), and everything
-    beside an outlier (the typical entry does).
-    """
-    wrong, size = abs(got - exact), abs(exact)
-    floor = max(floor, 1e-300)
-    entries = size > max(size.max() * 2.0**-21, floor)
-    noticed = (size > size.max() * 2.0**-12) | (got == 0)  # far below the largest, only vanishing counts
-    typical = float(np.median((wrong * noticed)[entries] / size[entries])) if entries.any() else 0.0
+    """The worst of three relative errors: L2 alone misses many small entries, and one bad among many."""
+    wrong, size, floor = abs(got - exact), abs(exact), max(floor, 1e-300)
     return max(
         _norm(wrong, weights) / max(_norm(size, weights), floor),
-        weights @ wrong / max(weights @ size, floor),
+        weights @ wrong / max(weights @ size, floor) / 5,  # a floor of harmless noise shows here too
         wrong.max() / max(size.max(), floor),
-        typical / 5,
     )
+
+
+def typical_error(got: np.ndarray, exact: np.ndarray) -> float:
+    """The median entry's relative error, which no outlier hides. Far below one, only vanishing counts."""
+    size = abs(exact)
+    entries, noticed = size > size.max() * 2.0**-21, (size > size.max() * 2.0**-12) | (got == 0)
+    return float(np.median((abs(got - exact) * noticed)[entries] / size[entries])) if entries.any() else 0.0
 
 
 def evenly_spaced(distinct: np.ndarray) -> bool:

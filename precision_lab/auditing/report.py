@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 CULPRIT, ERROR, GREY = "#D55E00", "#2A85C2", "#7F7F7F"
 WIDTH, HEIGHT, LEFT, COLUMNS = 860, 210, 70, 260
-DECADES = {-8: "10⁻⁸ or 0", -6: "10⁻⁶", -4: "0.01%", -2: "1%", 0: "100%", 2: "NaN, ∞"}
+DECADES = {-6: "≤ 10⁻⁶", -4: "0.01%", -2: "1%", 0: "100%", 2: "NaN, ∞"}
 
 
 class Step(NamedTuple):
@@ -121,11 +121,11 @@ def _plot(steps: list[Step], findings: list[Finding]) -> str:
         return ""
 
     def x(index: float) -> float:
-        return LEFT + 15 + (WIDTH - LEFT - 30) * min(index, len(steps) - 1) / max(len(steps) - 1, 1)
+        return LEFT + 35 + (WIDTH - LEFT - 70) * min(index, len(steps) - 1) / max(len(steps) - 1, 1)
 
     def y(error: float) -> float:
-        decade = min(math.log10(max(error, 1e-8)), 1) if math.isfinite(error) else 2
-        return 28 + (HEIGHT - 62) * (2 - decade) / 10
+        decade = min(math.log10(max(error, 1e-6)), 1) if math.isfinite(error) else 2
+        return 28 + (HEIGHT - 72) * (2 - decade) / 8
 
     def text(x: float, y: float, words: str, anchor: str, colour: str = GREY) -> str:
         return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
@@ -152,11 +152,12 @@ def _plot(steps: list[Step], findings: list[Finding]) -> str:
             if rank == 1
             else text(at + 4, HEIGHT - 40, label, "start", CULPRIT)
         )
-    points = " ".join(f"{x(i):.0f},{y(steps[i].rel_error):.0f}" for i in shown)
-    parts.append(f'<polyline points="{points}" fill="none" stroke="{ERROR}" opacity=".5"/>')
     for i in shown:
         step = steps[i]
         hover = escape(f"{step.op} {step.module} ({step.dtype}): {amount(step.rel_error)}\n{step.source}")
+        if len(steps) <= 24:
+            name = step.op.partition(".")[2].strip("_")[: 110 // len(steps) + 3]
+            parts.append(text(x(i), y(step.rel_error) + (-9 if i % 2 else 18), name, "middle"))
         radius = 4 if len(shown) < 80 else 2.5
         parts.append(
             f'<circle cx="{x(i):.0f}" cy="{y(step.rel_error):.0f}" r="{radius}" fill="{ERROR}">'

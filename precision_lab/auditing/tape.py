@@ -1,6 +1,7 @@
 """One call as a list of aten ops over storages, which can be run again at another precision."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -24,10 +25,12 @@ class Place(NamedTuple):
 
     @property
     def source(self) -> str:
-        return f"{self.file}:{self.line}"
+        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+        cell = shell and shell.compile.format_code_name(self.file)  # a notebook's cell has a temporary file
+        return f"{' '.join(cell) if cell else self.file}:{self.line}"
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return os.path.basename(self.source)
 
 
 @dataclass(eq=False)

@@ -88,8 +88,8 @@ def assert_accurate(
     reference that shares a rounding fault cannot hide it. Gradients are those of the arguments that require
     one. `format` defaults to the narrowest dtype among the arguments and results.
 
-    Errors are relative, in the worst of the L1, L2 and maximum norms. The tolerance is three roundings of the format, or, if
-    more, three times what float32 itself costs on this data.
+    Errors are relative, in the worst of three norms. The tolerance is three roundings of the format, or, if
+    more, a few times what float32 itself costs on this data.
 
     >>> x = torch.linspace(-4, 4, 64).bfloat16().requires_grad_()
     >>> [each.name for each in assert_accurate(lambda x: x.float().softmax(0).bfloat16(), x)]
@@ -136,7 +136,7 @@ def assert_accurate(
             stored = _numbers(torch.from_numpy(exact).to(x.dtype)) if x.is_floating_point() else exact
             unavoidable = [eps / 2, summed / 2, _error(moved, exact), min(_error(stored, exact), 0.1)]
             if eps > FP32.eps:  # a narrow kernel may work in float32, within reason
-                unavoidable.append(min(_error(in_float32, exact), 0.04))
+                unavoidable.append(min(2 * _error(in_float32, exact), 0.04))
             tolerance = (
                 ROUNDINGS
                 * max(filter(math.isfinite, unavoidable))

@@ -155,8 +155,13 @@ def _plot(steps: list[Step], findings: list[Finding]) -> str:
     for i in shown:
         step = steps[i]
         hover = escape(f"{step.op} {step.module} ({step.dtype}): {amount(step.rel_error)}\n{step.source}")
-        if len(steps) <= 24:
-            name = step.op.partition(".")[2].strip("_")[: 110 // len(steps) + 3]
+        if len(steps) <= 18:
+            name = (
+                step.op.partition(".")[2]
+                .strip("_")
+                .replace("_backward_data", "′")
+                .replace("_backward", "′")[:14]
+            )
             parts.append(text(x(i), y(step.rel_error) + (-9 if i % 2 else 18), name, "middle"))
         radius = 4 if len(shown) < 80 else 2.5
         parts.append(

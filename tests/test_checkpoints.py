@@ -236,3 +236,8 @@ def test_mutated_states_give_a_result_or_a_clear_error(te_folder):
     for data in readable:
         layer = {"weight": checkpoint["op.weight"], "_extra_state": as_tensor(data)}
         assert "finding" in repr(lab.check_checkpoint(layer))
+
+
+def test_a_state_cast_with_the_weights_is_unreadable():
+    cast = {name: x.bfloat16() for name, x in lab.samples.stale_checkpoint().items()}
+    assert {finding.kind for finding in lab.check_checkpoint(cast).findings} == {"unreadable_state"}

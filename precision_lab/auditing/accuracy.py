@@ -40,7 +40,9 @@ def _outputs_and_gradients(
         for name, x in outputs.items():
             # Eighths are exact in every format. Unlike ones, they do not cancel in a softmax.
             eighths = (
-                np.random.default_rng(0).integers(-8, 9, x.shape) / 8 if x.numel() > 1 else np.ones(x.shape)
+                np.random.default_rng(0).integers(-8, 9, x.shape) / 8
+                if x.numel() > 1
+                else np.full(x.shape, 0.75)
             )
             if like.setdefault(name, torch.as_tensor(eighths)).shape != x.shape:
                 raise AssertionError(
@@ -52,6 +54,8 @@ def _outputs_and_gradients(
             for path, x in named
             if isinstance(x, torch.Tensor) and x.requires_grad
         }
+        if isinstance(fn, torch.nn.Module):
+            wanted |= {f"gradient of {name}": x for name, x in fn.named_parameters() if x.requires_grad}
         roots = {name: x for name, x in outputs.items() if x.requires_grad}
         gradients: Iterable[torch.Tensor] = map(torch.zeros_like, wanted.values())
         if roots and wanted:
@@ -60,6 +64,12 @@ def _outputs_and_gradients(
                 [*roots.values()], [*wanted.values()], incoming, materialize_grads=True
             )
     return outputs | dict(zip(wanted, gradients, strict=True))
+
+
+def _copied(x: torch.Tensor, _: Any) -> torch.Tensor:
+    """With the same strides. Either function may write to its arguments."""
+    copy = x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+    return copy.requires_grad_(x.requires_grad)
 
 
 def _numbers(x: torch.Tensor) -> np.ndarray:
@@ -85,8 +95,9 @@ def assert_accurate(
     """Fails unless `fn(*args, **kwargs)` and its gradients are about as accurate as their format allows.
 
     The truth is `reference`, or else `fn` itself, replayed in float64 with its narrowing casts left out. So a
-    reference that shares a rounding fault cannot hide it. Gradients are those of the arguments that require
-    one. `format` defaults to the narrowest dtype among the arguments and results.
+    reference that shares a rounding fault cannot hide it. Gradients are those of the arguments, and of a
+    module's parameters, that require one.
+    `format` defaults to the narrowest dtype among the arguments and results.
 
     Errors are relative, in the worst of three norms. The tolerance is three roundings of the format, or, if
     more, a few times what float32 itself costs on this data.
@@ -96,15 +107,16 @@ def assert_accurate(
     ['output', 'gradient of input[0]']
     """
 
-    def fresh() -> Any:  # either function may write to its arguments
-        return map_tensors((args, kwargs), lambda x, _: x.detach().clone().requires_grad_(x.requires_grad))
-
     incoming: dict[str, torch.Tensor] = {}
-    recorder, inputs = Recorder({}), fresh()
-    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-        got = _outputs_and_gradients(fn, fresh(), incoming)
+    recorder, inputs = Recorder({}), map_tensors((args, kwargs), _copied)
+    if reference:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            got = _outputs_and_gradients(fn, map_tensors((args, kwargs), _copied), incoming)
     with recorder.recording():
         expected = _outputs_and_gradients(reference or fn, inputs, incoming)
+    got = got if reference else expected
+    if missing := got.keys() - expected.keys():
+        raise ValueError(f"The reference has no {min(missing)}. Give a module with the same parameters.")
     if not incoming:
         raise ValueError("The function returns no tensor, so there is nothing to compare.")
     given = [x for _, x in leaves(inputs) if isinstance(x, torch.Tensor)]
@@ -127,7 +139,11 @@ def assert_accurate(
             raise ValueError(
                 f"{unseen[0]} cannot be run in float64. Pass reference=, written in plain torch ops."
             )
-        dtypes = [x.dtype for x in (*given, *got.values()) if x.is_floating_point() and x.itemsize < 8]
+        dtypes = [
+            x.dtype
+            for x in (*(x for x in given if x.itemsize > 1), *got.values())
+            if x.is_floating_point() and x.itemsize < 8
+        ]
         eps = get_format(format).eps if format else max((get_format(d).eps for d in dtypes), default=FP32.eps)
         summed = FP32.eps * math.sqrt(max((max(x.shape, default=1) for x in given), default=1))
         results = []
@@ -142,7 +158,8 @@ def assert_accurate(
                 * max(filter(math.isfinite, unavoidable))
                 * (x.is_floating_point() or x.is_complex())
             )
-            results.append(Accuracy(name, _error(_numbers(x), exact), tolerance))
+            unexplained = not reference and np.isnan(exact).any() and not any(x.isnan().any() for x in given)
+            results.append(Accuracy(name, math.inf if unexplained else _error(_numbers(x), exact), tolerance))
     if any(each.error > each.tolerance for each in results):
         rows = [(n, amount(e), f"allowed {amount(t)}", "FAILED" * (e > t)) for n, e, t in results]
         raise AssertionError(

@@ -27,6 +27,7 @@ EXACT = MOVES | _names(
     "max min maximum minimum sort topk sign sgn floor ceil trunc round max_pool2d_with_indices"
 )
 UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+SIGN_AMBIGUOUS = _names("_linalg_svd _linalg_eigh linalg_eig")  # another precision may give other vectors
 PRODUCTS = _names("mm bmm mv dot addmm baddbmm addbmm addmv convolution scaled_mm")
 ADDITIONS = _names("add sub rsub addcmul addcdiv lerp fused_adam fused_adamw fused_sgd fused_adagrad")
 SUBTRACTIONS = _names(
@@ -70,6 +71,17 @@ def is_pointwise(function: Any) -> bool:
 @cache
 def _is_pointwise(function: Any) -> bool:
     return torch.Tag.pointwise in function.tags or "_foreach_" in function.name()
+
+
+@cache
+def is_composite(function: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = function.name()
+    return (
+        function.namespace == "aten"
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
 
 
 def promotes(function: Any, base: str) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from statistics import median
 
 from . import aten
@@ -16,7 +17,7 @@ from .tape import Op, downstream, reach
 SHARE = 0.3  # of an outcome's error that a site must cause on its own
 ROUNDS = 3  # one fault can hide another
 CHAIN = 8  # ops within which a second guilty site only repeats the first
-MOST_GUILTY = 12
+MOST_GUILTY, MOST_GUILTY_IF_SLOW = 12, 2
 
 
 def _guilty(
@@ -40,12 +41,16 @@ def _guilty(
             groups += group[len(group) // 2 :], group[: len(group) // 2]
 
 
+def _right_after(ops: list[Op]) -> dict[Op, int]:
+    return reach(ops, lambda step: [user for user in step.users if not is_product(user)], CHAIN)
+
+
 def _suspects(experiments: Experiments, failing: Errors) -> set[Site]:
     """Where replays are slow and the error is mild: the sites soon after which the real error jumps."""
     trace, updates = experiments.trace, {op for o in failing for part in o.parts for op in part.chain}
 
     def jump(op: Op, floor: float) -> float:
-        near = reach([op], lambda step: [user for user in step.users if not is_product(user)], CHAIN)
+        near = _right_after([op])
         return max(trace.gain(step, floor) for step in near if trace.after[step] >= LIMIT / 2 or step is op)
 
     def is_suspect(site: Site) -> bool:
@@ -74,7 +79,7 @@ def _diagnoses(
         found: list[Diagnosis] = []
         followers = []
         search = _guilty(experiments, candidates, bars, diagnose is out_of_range)
-        for _, (site, errors) in zip(range(MOST_GUILTY), search, strict=False):
+        for site, errors in islice(search, MOST_GUILTY if experiments.is_cheap else MOST_GUILTY_IF_SLOW):
             harm = max(errors[outcome] for outcome in failing)
             leader = next((each for each in found if _follows(site, each.site)), None)
             if leader and min(harm, 1) < 4 * leader.harm and not _outranks(site, leader):

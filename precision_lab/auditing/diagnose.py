@@ -186,9 +186,11 @@ class _Case:
         name = self.magnified_by
         widened_product = self.widened and is_product(self.op) and len(self.outcome.exact) >= 16
         commonplace = not name or ((name in aten.SUMS or "backward" in name) and not widened_product)
-        commonplace |= self.op.is_cast and feeds_only_products(self.op)
+        operand = self.op.is_cast and feeds_only_products(self.op)
+        # In a chaotic model every rounding does gross harm, a little more at each op.
+        stark = self.harm >= GROSS and (self.magnifier.gain >= 20 if self.magnifier else not operand)
         one_of_many = not self.given and self.harm < min(self.failing[self.outcome] / 2, 0.1)
-        return "norm_backward" in name or one_of_many or (commonplace and self.harm < GROSS)
+        return "norm_backward" in name or one_of_many or ((commonplace or operand) and not stark)
 
     def narrowed(self) -> Diagnosis | None:
         if not self.given:

@@ -47,7 +47,9 @@ def dtype_name(dtype: object) -> str:
 
 
 def amount(error: float) -> str:
-    return percent(error) if math.isfinite(error) else "NaN or infinite"
+    if not math.isfinite(error):
+        return "NaN or infinite"
+    return percent(error) if error < 100 else f"{error:.2g} times its size"
 
 
 def beyond_tables(outcome: Outcome, errors: dict[Outcome, float]) -> str:

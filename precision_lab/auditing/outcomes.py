@@ -10,13 +10,22 @@ import torch
 from . import aten
 from .places import pattern
 from .recorder import Tap
-from .tape import Op, Ref, plain, spread
+from .tape import Op, Ref, plain, spread, upstream
 
 LIMIT = 0.02  # five times bf16's largest rounding error
 _LIMITS = {"update": 0.25, "table": 0.08}
 WHOLE, EXTREMES = 1 << 14, 256  # a larger tensor is judged on a sample and on its extremes
 MASK = -9900.0  # stands for −∞, and would drown every norm
 _CARRY_A_VALUE = aten.ADDITIONS | aten.CASTS | aten.SCALINGS | {"clone"}
+
+
+def _extremes(x: torch.Tensor) -> torch.Tensor:
+    """The positions of the largest magnitudes, at most one from each run. argmax over all of x is slow."""
+    length = min(len(x) // EXTREMES, 1024)
+    runs = x[: len(x) // length * length].view(-1, length)
+    worst = torch.maximum(runs.amax(1), -runs.amin(1)).topk(EXTREMES).indices
+    last = x[-length:].abs().argmax(0, keepdim=True) + len(x) - length
+    return torch.cat([worst * length + runs[worst].abs().argmax(1), last])
 
 
 @dataclass(eq=False)
@@ -36,14 +45,10 @@ class Part:
             self.weights = np.ones(real.numel())
             return
         count = real.numel()
-        chosen = [spread(count, max(WHOLE // 2, count >> 8), real.device)]
+        chosen = [spread(count, max(WHOLE // 2, count >> 10), real.device)]
         if not self.chain:
-            length = count // EXTREMES
             size = plain(exact).to(torch.float32, copy=True).flatten()
-            starts = torch.arange(EXTREMES, device=real.device) * length
-            for values in (size - real.flatten()).abs_(), size.abs_():
-                chosen.append(values[: EXTREMES * length].view(EXTREMES, length).argmax(1) + starts)
-                chosen.append(values[-EXTREMES:].argmax(0, keepdim=True) + count - EXTREMES)
+            chosen += _extremes(size), _extremes(size.sub_(real.flatten()))
         self.positions = torch.cat(chosen)
         self.weights = np.ones(len(self.positions))
         self.weights[: len(chosen[0])] = count / len(chosen[0])
@@ -222,6 +227,9 @@ def meaningful(real: dict[Outcome, np.ndarray]) -> list[Outcome]:
             return False
         if outcome.role == "update":
             return sizes[outcome] < max(1e-12, 1e-3 * largest_step * (outcome in weights))
-        return sizes[outcome] < 1e-4 * outcome.rms(real[outcome]) and outcome.role != "returned"
+        if outcome.role in ("gradient", "state"):
+            return sizes[outcome] < 1e-4 * outcome.rms(real[outcome])
+        is_residue = any(op.base in aten.SUMS | aten.SUBTRACTIONS for op in upstream(outcome.writers, 2))
+        return is_residue and sizes[outcome] < 1e-7 * outcome.rms(real[outcome])
 
     return [outcome for outcome in real if not is_noise(outcome)]

@@ -56,7 +56,7 @@ class Places:
     def learn(self, root: nn.Module) -> None:
         for name, module in root.named_modules():
             self._modules.setdefault(module, name or type(module).__name__)
-            own = {"parameter": module._parameters, "buffer": module._buffers | vars(module)}
+            own = {"parameter": module._parameters, "buffer": dict(module._buffers.items()) | vars(module)}
             for role, tensors in own.items():
                 for key, x in tensors.items():
                     if isinstance(x, torch.Tensor) and is_dense(x):

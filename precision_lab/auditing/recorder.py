@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -49,6 +48,11 @@ def _dense(tree: Any) -> list[torch.Tensor]:
     return [x for x in tensors_in(tree) if is_dense(x)]
 
 
+def _is_leaf(x: torch.Tensor) -> bool:
+    """A parameter's view made under `no_grad` also claims to be one."""
+    return x.requires_grad and not (x._base is not None and x._base.requires_grad) and x.is_leaf
+
+
 def _identity(x: torch.Tensor) -> torch.Tensor:
     return x
 
@@ -66,7 +70,7 @@ class Recorder(TorchDispatchMode):
         self._known: dict[int, dict[torch.dtype, Storage]] = {}
         self._alive: dict[int, StorageWeakRef] = {}  # these stop an address from being used again
         self._uninitialised: set[int] = set()
-        self._leaves: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._leaves: dict[int, torch.Tensor] = {}
         self._exported: dict[int, torch.Tensor] = {}  # the bytes of memory that NumPy can now write to
         self._tapped: dict[Storage, list[Tap]] = {}
 
@@ -74,7 +78,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         with ExitStack() as undo:
             self.places.install(undo)
-            with _AboveDispatch(self), self:
+            with torch.compiler.set_stance("force_eager"), _AboveDispatch(self), self:
                 yield
 
     def ref(self, x: torch.Tensor, made: bool = False) -> Ref:
@@ -92,7 +96,7 @@ class Recorder(TorchDispatchMode):
             views[dtype] = storage
             if not made:
                 self._adopt(storage, x, seen)
-        if x.requires_grad and x.is_leaf and id(x) not in self._leaves:
+        if _is_leaf(x) and id(x) not in self._leaves:
             self._leaves[id(x)] = x
             if storage.role == "temporary":
                 storage.live = _flat(x, dtype)
@@ -179,7 +183,7 @@ class Recorder(TorchDispatchMode):
 
     def tap_gradients(self) -> None:
         for leaf in list(self._leaves.values()):
-            if leaf.is_leaf and leaf.grad is not None:
+            if leaf.grad is not None:
                 name = self.ref(leaf).storage.name or f"a {tuple(leaf.shape)} tensor"
                 self.tap(f"the gradient of {name}", "gradient", leaf.grad)
 
@@ -194,9 +198,17 @@ class Recorder(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns it into ops on plain tensors, which come back here
         with torch._C.DisableTorchFunction():
-            if func.is_view or torch.Tag.inplace_view in func.tags:
-                return func(*args, **kwargs)
-            return self._record(func, args, kwargs)
+            if aten.is_composite(func):  # only in inference mode do these arrive whole
+                with self:
+                    return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            if not (func.is_view or torch.Tag.inplace_view in func.tags):
+                return self._record(func, args, kwargs)
+            result, base = func(*args, **kwargs), args[0]
+            if not is_dense(base):
+                self._uninitialised.update(map(address, _dense(result)))
+            elif _is_leaf(base):
+                self.ref(base)  # a linear layer uses its weight only through a view
+            return result
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, place = func.overloadpacket.__name__, self.places.here()
@@ -223,7 +235,7 @@ class Recorder(TorchDispatchMode):
             self._alive |= {address(x): StorageWeakRef(x.untyped_storage()) for x in returned}
             return result
         all_dense = len(dense + returned) == len(operands + tensors_in(result))
-        foreign = func.namespace not in ("aten", "prims") or not all_dense
+        foreign = func.namespace not in ("aten", "prims") or not all_dense or name in aten.SIGN_AMBIGUOUS
         random = aten.is_random(func, args, kwargs)
         if only_read and (foreign or random):
             self.unshadowed[f"{func.namespace}.{name}", place.source] += 1

@@ -44,7 +44,7 @@ def _within_range(exact: torch.Tensor, rounded: torch.Tensor, op: Op) -> torch.T
         )
         outside &= ((rounded - exact).abs() >= 1) | (size < 1) if op.format.name.startswith("int") else True
     else:
-        outside = (size > op.format.max) | (size < op.format.min_normal)
+        outside = (size > op.format.max) | ((size < op.format.min_normal) & (size > 0))
     return rounded.where(outside | ~rounded.isfinite(), exact)
 
 
@@ -114,7 +114,7 @@ class Replay:
                 values = compute(op)
             except (RuntimeError, IndexError):
                 continue
-            if all(value.shape == ref.shape for value, ref in zip(values, op.targets, strict=True)):
+            if [value.shape for value in values] == [ref.shape for ref in op.targets]:
                 if compute == self._compute_as_called:
                     self.not_wide.append(op)
                 return values

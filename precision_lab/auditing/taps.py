@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ from .tape import Ref, downstream, upstream
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """For replays, which must not meet the caller's autocast, autograd or emulation."""
+    """For replays, which must not meet the caller's autocast or emulation."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
-        torch.no_grad(),
+        torch.enable_grad(),  # nothing here requires one, but an LSTM kernel keeps its workspace only so
         np.errstate(all="ignore"),
     ):
         yield
@@ -34,6 +35,16 @@ def leaves(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, An
     elif depth and dataclasses.is_dataclass(value) and not isinstance(value, type):
         children = [
             (f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)
+        ]
+    elif (
+        depth > 4
+        and hasattr(value, "__dict__")
+        and not (callable(value) or isinstance(value, torch.Tensor | ModuleType))
+    ):
+        children = [
+            (f".{name}", item)
+            for name, item in vars(value).items()
+            if not isinstance(item, int | float | str)
         ]
     else:
         yield path, value

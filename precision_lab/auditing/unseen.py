@@ -67,7 +67,7 @@ def _is_table(storage: Storage) -> bool:
     """A module's buffer, or a geometric series such as frequencies. Other inputs are taken as they are."""
     if storage.dtype not in (torch.bfloat16, torch.float16) or storage.writer or storage.initial is None:
         return False
-    if storage.role != "input" or not 4 <= storage.numel <= 4096:
+    if storage.role == "buffer" or not 4 <= storage.numel <= 4096:
         return storage.role == "buffer"
     steps = storage.initial.double().log().diff()
     return float((steps - steps.mean()).abs().max()) < min(0.02, abs(float(steps.mean())) / 2)

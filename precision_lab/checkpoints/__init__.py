@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..loading import Tensors, load
 from ..loading.entries import flatten
 from .judge import judge
@@ -23,6 +25,8 @@ def _opened(checkpoint: Checkpoint, label: str) -> Tensors:
         raise TypeError(f"A checkpoint is a path or a state dict, such as model.state_dict(), not {kind}.")
     if not (tensors := Tensors(flatten(checkpoint), label)):
         raise ValueError("The state dict holds no tensor.")
+    if any(isinstance(x, torch.Tensor) and x.is_meta for x in checkpoint.values()):
+        raise ValueError("The state dict is on the meta device, so it holds no values to check.")
     return tensors
 
 

@@ -51,11 +51,16 @@ def find_layers(tensors: Tensors) -> list[Layer]:
             names[weight[1] or ""].append(name)
     layers, with_state = [], set()
     for name in tensors:
-        if (key := STATE.fullmatch(name)) and tensors.dtypes[name] == torch.uint8:
+        if key := STATE.fullmatch(name):
             module, index = key[1] or "", tuple(map(int, key[2].split("."))) if key[2] else ()
             layer = Layer(module + (str(list(index)) if index else ""), {})
-            data = tensors[name].cpu().numpy().tobytes()
+            stored = tensors[name].cpu()
+            data = stored.byte().numpy().tobytes()
             try:
+                if data and stored.dtype != torch.uint8:
+                    raise ValueError(
+                        f"The state is {stored.dtype}, not bytes, as if it was cast with the weights."
+                    )
                 layer.state = decode(data)
             except ValueError as error:
                 layer.error = f"{error} It has {len(data):,} bytes."

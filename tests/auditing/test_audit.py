@@ -2,6 +2,7 @@ import copy
 import gc
 import inspect
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -216,3 +217,58 @@ def test_assert_accurate_scales_with_the_format_and_the_data(dtype, size):
         )
     with pytest.raises(AssertionError, match=r"gradient of input.1. +100%"):
         lab.assert_accurate(lambda a, b: a * b.detach(), a, b, reference=torch.mul)
+
+
+def test_assert_accurate_sees_strides_parameters_and_the_incoming_gradient():
+    class Forgetful(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.sum())
+        backward = staticmethod(lambda _, dy: torch.ones(4))
+
+    x = torch.randn(4, 8)
+    with pytest.raises(AssertionError, match="FAILED"):
+        lab.assert_accurate(Forgetful.apply, x[0, :4].requires_grad_(), reference=torch.sum)
+    with pytest.raises(AssertionError, match="FAILED"):
+        lab.assert_accurate(lambda x: x.as_strided(x.shape, (4, 1)) * 2, x[:, :4], reference=lambda x: x * 2)
+    with pytest.raises(AssertionError, match="FAILED"):
+        lab.assert_accurate(lambda x: x * torch.nan, x)
+    assert lab.assert_accurate(nn.Linear(8, 2), x)[1].name == "gradient of weight"
+
+
+def test_the_gradient_of_a_weight_used_through_a_view_is_judged():
+    head, x = nn.Linear(64, 1024, False).to(BF16), 400 * torch.randn(64, 64).to(BF16)
+    finding = lab.audit(lambda: head(x).float().logsumexp(-1).mean().backward()).findings[0]
+    assert finding.kind == "rounded_then_widened" and "gradient of weight" in finding.explanation
+
+
+def test_inference_mode_hides_no_cast():
+    t = torch.tensor([937.0, 999.0])
+    call = torch.inference_mode()(lambda: t.to(BF16).float().cos())
+    assert lab.audit(call).findings[0].kind == "narrowed_input"
+
+
+def test_a_result_inside_a_plain_object_is_judged():
+    x = torch.tensor([300.0, 1], dtype=FP16)
+    assert lab.audit(lambda: SimpleNamespace(y=Norm()(x))).findings[0].kind == "overflow"
+
+
+def test_compiled_code_is_still_compiled_afterwards():
+    graphs = []
+    compiled = torch.compile(lambda x: x.cos() * 2, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert lab.audit(compiled, torch.ones(2)).errors
+    compiled(torch.ones(2))
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y: nn.LSTM(32, 4)(y)[0].square().sum().backward(),
+        lambda y: torch.jit.script(nn.Linear(32, 4))(y),
+        lambda y: (y - y.mean()).mean(),
+        lambda y: (y @ y.inverse() - torch.eye(32)).norm(),
+        torch.linalg.svd,
+    ],
+)
+def test_unusual_but_healthy_calls(call):
+    assert not lab.audit(call, torch.randn(32, 32)).findings

@@ -1,0 +1,145 @@
+"""The recipe that a Transformer Engine or torchao object stands for, read from its attributes alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..errors import Unsupported
+from ..ops.scheme import Scheme, get_scheme
+from ..recipes import OPERANDS, RECIPES, Cast, Delayed, Product, Recipe
+
+UNQUANTISED = get_scheme("fp32")  # rounds nothing, so the product runs in the model's own dtype
+TE_TENSORS = ("fwd_inp", "fwd_weight", "bwd_grad")
+MX_RULES = {"RCEIL": "e8m0_up", "FLOOR": "e8m0_floor"}
+# Float8LinearConfig's names for each product, and for its operands in the order of OPERANDS.
+AO_PRODUCTS = {
+    "fprop": ("output", "input", "weight"),
+    "dgrad": ("grad_input", "grad_output", "weight_for_grad_input"),
+    "wgrad": ("grad_weight", "grad_output_for_grad_weight", "input_for_grad_weight"),
+}
+_SPLIT = {"fprop": False, "dgrad": True, "wgrad": True}  # where a library offers no choice
+
+
+def settings(recipe: Recipe) -> dict[str, Any]:
+    """What decides the numbers of a recipe's products. Spellings of the same arithmetic come out equal."""
+    found: dict[str, Any] = {}
+    for name, tensor, cast in recipe.casts():
+        held = recipe.param_dtype if tensor == "weight" else recipe.output_dtype
+        found[f"{name} {tensor}"] = UNQUANTISED if cast == get_scheme(held) else cast
+    for name in OPERANDS:
+        product = getattr(recipe, name)
+        # Only Ada and Hopper have short sums, and only for FP8 without MX scales.
+        short = all(s.format.bits == 8 and s.scale not in MX_RULES.values() for s in product.schemes)
+        found[f"{name} accumulate"] = product.accumulate
+        found[f"{name} split_accumulator"] = short and product.split_accumulator
+    return found
+
+
+def _require_defaults(source: Any, **defaults: Any) -> None:
+    for name, default in defaults.items():
+        if (value := getattr(source, name, default)) != default:  # older versions lack the newer settings
+            raise Unsupported(f"A recipe cannot express {name}={value!r}.")
+
+
+def _te_casts(kind: str, source: Any) -> Iterator[Cast]:
+    """Of x, the weight and dy. A layer reads the per-tensor QParams, whatever the constructor was told."""
+    formats = "e4m3", "e4m3", "e5m2" if source.fp8_format.name == "HYBRID" else "e4m3"
+    for format, tensor, short in zip(formats, TE_TENSORS, ("x", "w", "grad"), strict=True):
+        if kind == "DelayedScaling":
+            _require_defaults(source, scaling_factor_compute_algo=None)
+            if callable(source.amax_compute_algo):
+                raise Unsupported("A recipe cannot express a function as amax_compute_algo.")
+            yield Delayed(format, source.amax_history_len, source.amax_compute_algo, source.margin)
+        elif kind == "MXFP8BlockScaling":
+            square = short == "w" and getattr(source, "enable_2d_quantization", False)
+            yield Scheme(format, (32 if square else 1, 32), "e8m0_up")
+        elif kind == "NVFP4BlockScaling":
+            _require_defaults(source, row_scaled_activation=False, nvfp4_4over6="none")
+            if source.fp8_format.name != "E4M3":
+                raise Unsupported(f"A recipe cannot express fp8_format={source.fp8_format.name} for scales.")
+            q = getattr(source, f"fp4_quant_{tensor}")
+            rounding = "stochastic" if q.stochastic_rounding else "nearest_even"
+            block = (16 if q.fp4_2d_quantization else 1, 16)
+            yield Scheme("e2m1", block, "e4m3", rounding, q.random_hadamard_transform)
+        else:
+            q = getattr(source, f"fp8_quant_{tensor}")
+            _require_defaults(q, amax_epsilon=0)
+            tile = None
+            if kind == "Float8BlockScaling":
+                tile = (128 if getattr(source, f"{short}_block_scaling_dim") == 2 else 1, 128)
+            yield Scheme(format, tile, "pow2" if q.power_2_scale else "fp32")
+
+
+def _te_products(kind: str, source: Any) -> Iterator[Product]:
+    _require_defaults(source, fp8_dpa=False, fp8_mha=False)
+    forward_only = getattr(source, "backward_override", None) == "high_precision"
+    if not forward_only:
+        _require_defaults(source, backward_override=None)
+    x, weight, dy = _te_casts(kind, source)
+    # The Hadamard transform reaches only a tensor's columnwise copy.
+    row_x, row_weight, row_dy = (
+        replace(cast, hadamard=False) if isinstance(cast, Scheme) else cast for cast in (x, weight, dy)
+    )
+    for name, pair in zip(OPERANDS, ((row_x, row_weight), (row_dy, weight), (dy, x)), strict=True):
+        gemm = getattr(source, f"fp8_gemm_{name}", None)
+        if forward_only and name != "fprop":
+            yield Product(UNQUANTISED, UNQUANTISED)
+        else:
+            yield Product(*pair, split_accumulator=gemm.use_split_accumulator if gemm else _SPLIT[name])
+
+
+def _float8_products(_: str, source: Any) -> Iterator[Product]:
+    def cast(config: Any) -> Scheme:
+        if config.scaling_type.name == "DISABLED":
+            return UNQUANTISED
+        block = (1, -1) if config.scaling_granularity.name == "AXISWISE" else None
+        return Scheme(config.target_dtype, block, "pow2" if source.round_scales_to_power_of_2 else "fp32")
+
+    for gemm, *operands in AO_PRODUCTS.values():
+        left, right = (cast(getattr(source, f"cast_config_{operand}")) for operand in operands)
+        fast = getattr(source, f"gemm_config_{gemm}").use_fast_accum
+        yield Product(left, right, split_accumulator=not fast and left != UNQUANTISED)
+
+
+def _mx_products(_: str, source: Any) -> Iterator[Product]:
+    if (mode := source.scale_calculation_mode.name) not in MX_RULES:
+        raise Unsupported(f"A recipe cannot express scale_calculation_mode={mode}.")
+    for name in OPERANDS:
+        wide = name == "wgrad" and source.wgrad_with_hp
+        cast = UNQUANTISED if wide else Scheme("e4m3", (1, 32), MX_RULES[mode])
+        yield Product(cast, cast, split_accumulator=_SPLIT[name] and not wide)
+
+
+_READERS = {
+    "DelayedScaling": _te_products,
+    "Float8CurrentScaling": _te_products,
+    "Float8BlockScaling": _te_products,
+    "MXFP8BlockScaling": _te_products,
+    "NVFP4BlockScaling": _te_products,
+    "Float8LinearConfig": _float8_products,
+    "MXFP8TrainingOpConfig": _mx_products,
+}
+REFUSED = {
+    "CustomRecipe": "its qfactory is arbitrary code",
+    "NVFP4TrainingConfig": "it keeps block scales above 2^-6 and draws Hadamard signs for each layer",
+}
+
+
+def read(kind: str, source: Any) -> Recipe:
+    """The recipe of `source`, taken as an instance of the class named `kind`."""
+    fprop, dgrad, wgrad = _READERS[kind](kind, source)
+    found = Recipe(kind, fprop, dgrad, wgrad)
+    return next((preset for preset in RECIPES.values() if settings(preset) == settings(found)), found)
+
+
+def import_recipe(source: Any) -> Recipe:
+    """The recipe that a Transformer Engine recipe or a torchao training config computes.
+
+    It is a preset where one matches. A setting that no recipe can express raises `Unsupported`.
+    """
+    for kind in (cls.__name__ for cls in type(source).__mro__):
+        if kind in REFUSED:
+            raise Unsupported(f"A recipe cannot express {kind}: {REFUSED[kind]}.")
+        if kind in _READERS:
+            return read(kind, source)
+    raise TypeError(f"Cannot import a {type(source).__name__}. Pass an instance of: {', '.join(_READERS)}.")

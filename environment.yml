@@ -9,6 +9,7 @@ dependencies:
   - numba
   - pandas
   - safetensors>=0.8
+  - scipy
   - plotly
   - anywidget
   - ipywidgets

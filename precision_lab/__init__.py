@@ -10,6 +10,7 @@ from .formats import FORMATS, Format, get_format
 from .hardware import GPU, GPUS, TensorCore
 from .loading import load
 from .models.emulate import Emulation, emulate
+from .models.plan import load_plan, save_plan
 from .models.train import read_log, train
 from .ops.cast import cast
 from .ops.delayed import DelayedScaler
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from .auditing import audit
     from .auditing.accuracy import assert_accurate
     from .models.compare import compare
+    from .planning import search
+    from .porting import export, import_recipe
     from .widgets import explore, training
 
 __all__ = [
@@ -52,15 +55,20 @@ __all__ = [
     "compare",
     "emulate",
     "explore",
+    "export",
     "figures",
     "gemm",
     "get_format",
     "get_scheme",
+    "import_recipe",
     "load",
+    "load_plan",
     "quantize",
     "read_log",
     "recipe",
     "samples",
+    "save_plan",
+    "search",
     "studies",
     "train",
     "training",
@@ -72,6 +80,9 @@ _LAZY = {
     "audit": ".auditing",
     "compare": ".models.compare",
     "explore": ".widgets",
+    "export": ".porting",
+    "import_recipe": ".porting",
+    "search": ".planning",
     "training": ".widgets",
 }
 

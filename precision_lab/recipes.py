@@ -259,6 +259,7 @@ def recipe(
     (torch.float16, True)
     """
     if not isinstance(preset, Recipe):
+        preset = preset.lower() if isinstance(preset, str) else preset
         require_choice("recipe", preset, RECIPES)
     base, notices = preset if isinstance(preset, Recipe) else RECIPES[preset], []
     narrow = any(scheme.format.bits <= 8 for name in OPERANDS for scheme in getattr(base, name).schemes)

@@ -31,6 +31,7 @@ def audit(
     `high_precision` holds tensors as they were before being narrowed: a copy of the module, its state dict,
     or {narrow tensor: original}.
 
+    >>> import torch
     >>> x = torch.tensor([300.0, 1.0], dtype=torch.float16)
     >>> [(f.kind, f.op) for f in audit(lambda: x * x.pow(2).mean().rsqrt()).findings]
     [('overflow', 'aten.pow')]

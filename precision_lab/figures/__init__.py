@@ -7,8 +7,10 @@ from ..models.compare import Comparison
 from ..ops.explain_step import StepExplanation
 from ..ops.inputs import CastInputs
 from ..ops.quantize import Quantized
+from ..planning.result import Search
 from . import delayed, gemm, inputs, tensor
 from .models import METRICS, layer_heatmap, layer_matrix, training_curves
+from .plans import frontier_panel
 from .step import step_panel
 from .style import alone
 
@@ -57,6 +59,11 @@ def layers(comparison: Comparison, recipe: str, metric: str = "rel_error") -> Fi
     """The layer × tensor heatmap of "rel_error", "flushed_fraction" or "clipped_fraction"."""
     matrix = layer_matrix(comparison, recipe, metric)
     return Figure(layer_heatmap(matrix, f"{METRICS[metric]} under {recipe}"))
+
+
+def frontier(search: Search) -> Figure:
+    """The plans that `search` measured, as quality against estimated cost."""
+    return Figure(alone(frontier_panel(search), 420))
 
 
 def training(log: pd.DataFrame) -> Figure:

@@ -1,9 +1,7 @@
 """How far each recipe moves a model's loss, outputs and gradients."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from glob import escape
 from typing import Any
@@ -13,92 +11,12 @@ import torch
 from torch import nn
 
 from ..ops.display import Displayed, percent
-from ..ops.inputs import cast_inputs, map_tensors
 from ..recipes import Recipe
 from .emulate import Emulation, emulate
 from .plan import PlanLike
+from .subject import LossFunction, Subject, as_batches, kl_divergence
 
 YARDSTICK = "bf16"
-LossFunction = Callable[[Any, Any], torch.Tensor]
-
-
-@dataclass
-class _Subject:
-    """A model and the way to get its loss."""
-
-    model: nn.Module
-    loss_fn: LossFunction | None
-    widen: bool
-
-    def step(
-        self, batch: Any, run: Emulation | None
-    ) -> tuple[float, torch.Tensor | None, dict[str, torch.Tensor]]:
-        """The loss, the logits and the gradients. Buffers, `.grad` and the random state stay as they were."""
-        batch = cast_inputs(batch, "fp32").tree if self.widen else batch
-        batch = map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
-        parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        if not parameters:
-            raise ValueError("No parameter of the model requires a gradient.")
-        buffers = [
-            (m, name, b, b.clone())
-            for m in self.model.modules()
-            for name, b in m.named_buffers(recurse=False)
-        ]
-        devices = {p.device.index for p in parameters.values() if p.is_cuda}
-        no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
-        try:
-            with torch.random.fork_rng(devices), torch.enable_grad(), no_autocast, run or nullcontext():
-                output = self._call(batch)
-                loss = self._loss(output, batch)
-                gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-        finally:
-            for module, name, buffer, saved in buffers:
-                buffer.data.copy_(saved)
-                setattr(module, name, buffer)
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-        logits = logits.detach() if isinstance(logits, torch.Tensor) and logits.dim() > 1 else None
-        named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
-        return float(loss.detach()), logits, named
-
-    def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Sums by parameter, added up for each module. A tied parameter counts in each that has it."""
-        first_names = {parameter: name for name, parameter in self.model.named_parameters()}
-        layers: dict[str, torch.Tensor] = {}
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if first_names[parameter] in sums:
-                layer = name.rpartition(".")[0]
-                layers[layer] = layers.get(layer, 0) + sums[first_names[parameter]]
-        return layers
-
-    def _call(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping):
-            return self.model(**batch)
-        if isinstance(batch, tuple | list):
-            return self.model(batch[0]) if self.loss_fn else self.model(*batch)
-        return self.model(batch)
-
-    def _loss(self, output: Any, batch: Any) -> torch.Tensor:
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        loss = self.loss_fn(output, batch) if self.loss_fn else loss
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise ValueError(
-                "The model gave no loss. Put labels in the batches, or pass loss_fn(output, batch)."
-            )
-        return loss
-
-
-def _kl(exact: torch.Tensor | None, got: torch.Tensor | None, batch: Any) -> float:
-    """KL(baseline ‖ recipe) of the softmax over the last axis, in nats, averaged over unpadded positions."""
-    if exact is None or got is None:
-        return math.nan
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if mask is not None and mask.shape == exact.shape[:-1]:
-        exact, got = exact[mask.bool()], got[mask.bool()]
-    total, pairs = 0.0, [x.flatten(0, -2).split(32) for x in (exact, got)]
-    for p, q in zip(*pairs, strict=True):
-        log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
-        total += float((log_p.exp() * (log_p - log_q)).where(log_p > -math.inf, 0).sum())
-    return total / (exact.shape[:-1].numel() or math.nan)
 
 
 def _inner_products(exact: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
@@ -134,7 +52,7 @@ class Comparison(Displayed):
     layers: pd.DataFrame  # by recipe and layer: the gradient of that layer's parameters
     tensors: pd.DataFrame  # by recipe, layer, product and tensor: each cast's own statistics
     runs: dict[str, Emulation]
-    _subject: _Subject
+    _subject: Subject
     _batch: Any
 
     def capture(self, layer: str) -> dict[str, torch.Tensor]:
@@ -199,11 +117,7 @@ def compare(
     A model in a narrower dtype is copied to float32. Delayed scales are warmed up on the first batch.
     `progress(done, total)` is called after each pass.
     """
-    batches = [batches] if isinstance(batches, Mapping | torch.Tensor) else list(batches)
-    if not batches:
-        raise ValueError("compare needs at least one batch.")
-    widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
-    subject = _Subject(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
+    batches, subject = as_batches(batches), Subject.of(model, loss_fn)
     modules = {name for name, _ in model.named_modules()}
     if isinstance(recipes, Mapping) and any("*" in name or name in modules for name in recipes):
         raise ValueError("This mapping looks like one plan, not like named recipes. Pass [plan].")
@@ -224,7 +138,7 @@ def compare(
             }
             layers = subject.by_layer(products)
             by_layer += [{"recipe": name, "layer": k, **_gradient_metrics(v)} for k, v in layers.items()]
-            change = {"loss_change": new_loss - loss, "kl": _kl(logits, new_logits, batch)}
+            change = {"loss_change": new_loss - loss, "kl": kl_divergence(logits, new_logits, batch)}
             overall.append(
                 {"recipe": name, **change, **_gradient_metrics(torch.stack([*products.values()]).sum(0))}
             )

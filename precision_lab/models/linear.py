@@ -134,5 +134,6 @@ class RecipeLinear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             dweight, _ = call.product("wgrad", dy.T, x.detach().T, reuse=quantized)
         if ctx.needs_input_grad[2]:
-            dbias = rounded(dy.sum(0, dtype=torch.float32), call.recipe.output_dtype)
+            held = call.recipe.output_dtype
+            dbias = rounded(rounded(dy, held).sum(0, dtype=torch.float32), held)
         return dx, dweight, dbias, None

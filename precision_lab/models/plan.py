@@ -1,10 +1,17 @@
 """Which recipe each module gets."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
 
-from ..recipes import Delayed, Recipe, RecipeLike, recipe
+from ..files import save_text
+from ..recipes import RECIPES, Delayed, Recipe, RecipeLike, recipe
 
+PLAN_VERSION = 1
 PlanLike = RecipeLike | Mapping[str, RecipeLike]
 
 
@@ -14,8 +21,9 @@ def matches(glob: str, name: str) -> bool:
 
 
 def require_matches(globs: Collection[str], names: Collection[str]) -> None:
+    known = set(names)
     for glob in globs:
-        if not any(matches(glob, name) for name in names):
+        if glob not in known and not any(matches(glob, name) for name in names):
             some = ", ".join([name for name in names if name][:8])
             raise ValueError(f"{glob!r} matches no module. The model's modules begin: {some}.")
 
@@ -27,7 +35,8 @@ class Plan:
         globs = plan if isinstance(plan, Mapping) else {"*": plan}
         require_matches(globs, names)
         self.recipes = {glob: recipe(value) for glob, value in globs.items()}
-        self._order = sorted(self.recipes, key=lambda glob: len(glob) - glob.count("*"))[::-1]
+        self._ranks = {glob: (len(glob) - glob.count("*"), at) for at, glob in enumerate(self.recipes)}
+        self._wild = [glob for glob in self.recipes if re.search(r"[*?\[]", glob)]
         self._found: dict[str, Recipe | None] = {}
 
     @property
@@ -36,7 +45,43 @@ class Plan:
 
     def __getitem__(self, name: str) -> Recipe | None:
         if name not in self._found:
-            self._found[name] = next(
-                (self.recipes[glob] for glob in self._order if matches(glob, name)), None
-            )
+            # A searched plan names every layer, so plain names are looked up and not matched in turn.
+            above = [name, *(name[: dot.start()] for dot in re.finditer(r"\.", name))]
+            globs = [glob for glob in above + self._wild if glob in self.recipes and matches(glob, name)]
+            self._found[name] = self.recipes[max(globs, key=self._ranks.__getitem__)] if globs else None
         return self._found[name]
+
+
+def save_plan(plan: PlanLike, path: str | Path) -> Path:
+    """Writes a recipe or a plan as JSON, whole or not at all. A preset is written as its name."""
+
+    def stored(given: RecipeLike) -> Any:
+        chosen = recipe(given)
+        return chosen.name if chosen == RECIPES.get(chosen.name) else json.loads(chosen.to_json())
+
+    globs = plan if isinstance(plan, Mapping) else {"*": plan}
+    data = {"version": PLAN_VERSION, "plan": {glob: stored(each) for glob, each in globs.items()}}
+    return save_text(path, json.dumps(data, indent=2) + "\n")
+
+
+def load_plan(path: str | Path) -> dict[str, Recipe]:
+    """The plan in a file from `save_plan`. A file that holds `Recipe.to_json()` is the plan {"*": recipe}."""
+    try:
+        data = json.loads(Path(path).expanduser().read_bytes(), object_pairs_hook=_without_repeats)
+        if not isinstance(data, dict) or data.get("version") != PLAN_VERSION:
+            raise ValueError(f'it needs "version": {PLAN_VERSION}')
+        globs = {"*": data} if "recipe" in data else data.get("plan")
+        if not isinstance(globs, dict):
+            raise ValueError('it needs "plan": {module glob: recipe}')
+        return {
+            glob: recipe(each) if isinstance(each, str) else Recipe.from_json(json.dumps(each))
+            for glob, each in globs.items()
+        }
+    except ValueError as error:
+        raise ValueError(f"{path} is not a plan: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"{repeated[0]!r} is given twice")
+    return dict(pairs)

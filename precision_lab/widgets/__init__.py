@@ -10,12 +10,14 @@ from IPython.display import HTML, display
 
 from ..models.compare import Comparison
 from ..models.train import DEFAULT_RECIPES, STEPS
+from ..planning.result import Search
 from ..recipes import RecipeLike
 from .comparison import ComparisonView
 from .delayed import DelayedView
 from .gemm import GemmView
 from .inputs import InputsView
 from .live_training import TrainingView
+from .plans import SearchView
 from .plot import assets
 from .sources import sample_sources, synthetic_sources, user_sources
 from .tensor import TensorView
@@ -61,18 +63,18 @@ class Explorer(widgets.VBox):
 
 
 def explore(
-    x: torch.Tensor | Mapping[str, Any] | Comparison | None = None,
+    x: torch.Tensor | Mapping[str, Any] | Comparison | Search | None = None,
     inputs: Any = None,
     device: torch.device | str | None = None,
-) -> Explorer | ComparisonView:
+) -> Explorer | View:
     """A widget that shows what recipes do to a tensor, or to each floating-point tensor of a mapping.
 
     With no argument it opens on tensors from a real language model, on the GPU if there is one. Your own
     tensors stay on their device unless `device` is given. `inputs` is the tree for the input-casting tab.
-    Given the result of `compare`, it shows that model's layers.
+    Given the result of `compare`, it shows that model's layers, and given that of `search`, its plans.
     """
-    if isinstance(x, Comparison):
-        view = ComparisonView(x, explore)
+    if isinstance(x, Comparison | Search):
+        view = SearchView(x) if isinstance(x, Search) else ComparisonView(x, explore)
         view.stand_alone()
         return view
     notice = display(HTML(STARTING), display_id=True) if get_ipython() else None

@@ -1,4 +1,4 @@
-// Draws the JSON figure in `spec`, and reports clicks on a heatmap.
+// Draws the JSON figure in `spec`, and reports clicks on a heatmap or on a numbered point.
 
 const library = () =>
   globalThis.precisionLabPlotly ??
@@ -18,7 +18,10 @@ async function render({ model, el }) {
     await Plotly.react(plot, data, { ...layout, width }, config);
     if (listening) return;
     listening = true;
-    plot.on("plotly_click", ({ points: [{ data, x, y }] }) => data.type === "heatmap" && model.send({ x, y }));
+    plot.on("plotly_click", ({ points: [{ data, x, y, customdata }] }) => {
+      if (data.type === "heatmap") model.send({ x, y });
+      else if (Number.isInteger(customdata)) model.send({ point: customdata });
+    });
   }
 
   let lastWidth = 0;

@@ -80,7 +80,7 @@ class View(widgets.VBox):
         self._holding = self._following = False
         self._status, self._detail, self._code = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._plot = Plot()
-        self._plot.on_msg(lambda _, click, __: self.heatmap_clicked(click["y"], click["x"]))
+        self._plot.on_msg(self._clicked)
 
     def build(self) -> list[widgets.Widget]:
         raise NotImplementedError
@@ -93,6 +93,15 @@ class View(widgets.VBox):
 
     def heatmap_clicked(self, row: float, column: float) -> None:
         """Called with the place of a click on a heatmap."""
+
+    def point_clicked(self, point: int) -> None:
+        """Called with the `customdata` of a point that was clicked."""
+
+    def _clicked(self, _: Any, click: dict[str, Any], __: Any) -> None:
+        with self.showing_errors():
+            self.point_clicked(click["point"]) if "point" in click else self.heatmap_clicked(
+                click["y"], click["x"]
+            )
 
     def start(self) -> None:
         """Builds the controls and does the first drawing, so that a tab costs nothing until it is opened."""

@@ -1,0 +1,124 @@
+"""A user's model under trial: how to call it, and how far its outputs have moved."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..ops.inputs import cast_inputs, map_tensors
+from .emulate import Emulation
+
+LossFunction = Callable[[Any, Any], torch.Tensor]
+
+
+@dataclass
+class Subject:
+    """A model and the way to get its loss."""
+
+    model: nn.Module
+    loss_fn: LossFunction | None
+    widen: bool
+
+    @classmethod
+    def of(cls, model: nn.Module, loss_fn: LossFunction | None) -> "Subject":
+        """A model in a narrower dtype is copied to float32."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
+        return cls(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
+
+    @contextmanager
+    def trial(self, gradients: bool = True) -> Iterator[None]:
+        """Buffers and the random state are as they were afterwards, so each trial draws the same dropout."""
+        buffers = [
+            (m, name, b, b.clone())
+            for m in self.model.modules()
+            for name, b in m.named_buffers(recurse=False)
+        ]
+        devices = {p.device.index for p in self.model.parameters() if p.is_cuda}
+        no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
+        try:
+            with torch.random.fork_rng(devices), torch.set_grad_enabled(gradients), no_autocast:
+                yield
+        finally:
+            for module, name, buffer, saved in buffers:
+                buffer.data.copy_(saved)
+                setattr(module, name, buffer)
+
+    def forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The loss, and the logits if there are any."""
+        batch = cast_inputs(batch, "fp32").tree if self.widen else batch
+        batch = map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
+        output = self._call(batch)
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+        has_logits = isinstance(logits, torch.Tensor) and logits.dim() > 1 and logits.shape[-1] > 1
+        return self._loss(output, batch), logits if has_logits else None
+
+    def step(
+        self, batch: Any, run: Emulation | None
+    ) -> tuple[float, torch.Tensor | None, dict[str, torch.Tensor]]:
+        """The loss, the logits and the gradients. `.grad` stays as it was."""
+        parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        if not parameters:
+            raise ValueError("No parameter of the model requires a gradient.")
+        with self.trial(), run or nullcontext():
+            loss, logits = self.forward(batch)
+            gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
+        named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
+        return float(loss.detach()), None if logits is None else logits.detach(), named
+
+    def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Sums by parameter, added up for each module. A tied parameter counts in each that has it."""
+        first_names = {parameter: name for name, parameter in self.model.named_parameters()}
+        layers: dict[str, torch.Tensor] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            if first_names[parameter] in sums:
+                layer = name.rpartition(".")[0]
+                layers[layer] = layers.get(layer, 0) + sums[first_names[parameter]]
+        return layers
+
+    def _call(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return self.model(**batch)
+        if isinstance(batch, tuple | list):
+            return self.model(batch[0]) if self.loss_fn else self.model(*batch)
+        return self.model(batch)
+
+    def _loss(self, output: Any, batch: Any) -> torch.Tensor:
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        loss = self.loss_fn(output, batch) if self.loss_fn else loss
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise ValueError(
+                "The model gave no loss. Put labels in the batches, or pass loss_fn(output, batch)."
+            )
+        return loss
+
+
+def as_batches(batches: Iterable[Any]) -> list[Any]:
+    batches = [batches] if isinstance(batches, Mapping | torch.Tensor) else list(batches)
+    if not batches:
+        raise ValueError("Give at least one batch.")
+    return batches
+
+
+def unpadded(logits: torch.Tensor, batch: Any) -> torch.Tensor | None:
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return mask.bool() if mask is not None and mask.shape == logits.shape[:-1] else None
+
+
+def kl_divergence(exact: torch.Tensor | None, got: torch.Tensor | None, batch: Any) -> float:
+    """KL(baseline ‖ recipe) of the softmax over the last axis, in nats, averaged over unpadded positions."""
+    if exact is None or got is None:
+        return math.nan
+    if (mask := unpadded(exact, batch)) is not None:
+        exact, got = exact[mask], got[mask]
+    total, pairs = 0.0, [x.flatten(0, -2).split(32) for x in (exact, got)]
+    for p, q in zip(*pairs, strict=True):
+        log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
+        total += float((log_p.exp() * (log_p - log_q)).where(log_p > -math.inf, 0).sum())
+    return total / (exact.shape[:-1].numel() or math.nan)

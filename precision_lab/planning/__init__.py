@@ -1,0 +1,202 @@
+"""Searching for a recipe for each layer."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from ..errors import Unsupported, require_choice
+from ..hardware import GPU, get_gpu
+from ..models.compare import compare
+from ..models.plan import Plan
+from ..models.subject import LossFunction, Subject, as_batches
+from ..ops.display import percent, print_progress
+from ..recipes import Notice, Recipe, RecipeLike, recipe
+from .assignment import FUSED, Assignment, relative_time, side_multiple, units_of
+from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search
+from .scores import score_batch
+
+__all__ = ["Search", "search"]
+
+BUDGETS = ("share", "time", "kl", "loss_gap")
+FRONTIER = 0.2, 0.4, 0.6, 0.8, 0.92  # of the way from the widest plan's time to the narrowest's
+ATTEMPTS = 6  # at a limit on quality
+
+
+def _budget(budget: float | Mapping[str, float]) -> tuple[str, float]:
+    items = list(budget.items()) if isinstance(budget, Mapping) else [("share", budget)]
+    if len(items) != 1:
+        raise ValueError('A budget is a share such as 0.75, or one limit such as {"kl": 0.05}.')
+    kind, limit = items[0]
+    require_choice("budget", kind, BUDGETS)
+    if not isinstance(limit, Real) or not 0 <= float(limit) <= (1 if kind == "share" else 1e30):
+        raise ValueError(
+            f"A budget's {kind} must be {'from 0 to 1' if kind == 'share' else 'at least 0'}, not {limit!r}."
+        )
+    return kind, float(limit)
+
+
+def _runnable(each: Recipe, gpu: GPU | None) -> Recipe:
+    if relative_time(each) <= 1:  # float32 needs no tensor core
+        replace(each, hardware=gpu)
+    return each
+
+
+def _candidates(given: Iterable[RecipeLike], gpu: GPU | None, notes: list[str]) -> list[Recipe]:
+    """With bf16 added if all are narrow and alike, since there would be nothing to trade."""
+    recipes = []
+    for each in map(recipe, [given] if isinstance(given, RecipeLike) else given):
+        try:
+            recipes.append(_runnable(each, gpu))
+        except Unsupported as reason:
+            notes.append(f"{each.name} is left out: {reason}")
+            warnings.warn(notes[-1], Notice, stacklevel=3)
+    times = set(map(relative_time, recipes))
+    if len(times) == 1 and max(times) < 1:
+        return [recipe("bf16"), *recipes]
+    if len(times) < 2:
+        raise ValueError(" ".join(["The candidates need a recipe that is narrower than the others.", *notes]))
+    return recipes
+
+
+def _by_name(recipes: Iterable[Recipe]) -> dict[str, Recipe]:
+    named: dict[str, Recipe] = {}
+    for each in sorted(recipes, key=relative_time, reverse=True):
+        if named.setdefault(each.name, each) != each:
+            raise ValueError(f"Two recipes are named {each.name}. Use lab.recipe(..., name=...).")
+    return named
+
+
+def _allowed(
+    scores: pd.DataFrame, recipes: dict[str, Recipe], offered: list[Recipe], pins: Plan, gpu: GPU | None
+) -> pd.DataFrame:
+    def fits(layer: str, each: Recipe) -> bool:
+        sides = scores.outputs[layer, each.name], scores.inputs[layer, each.name]
+        in_shape = gpu is None or not any(side % side_multiple(each) for side in sides)
+        return in_shape and (each == pins[layer] if pins[layer] else each in offered)
+
+    layers = scores.index.unique("layer")
+    return pd.DataFrame(
+        {name: [fits(layer, each) for layer in layers] for name, each in recipes.items()}, layers
+    )
+
+
+def _choose(problem: Assignment, result: Search, kind: str, limit: float) -> np.ndarray:
+    if kind in ("share", "time"):
+        values, bound = (-problem.share, -limit) if kind == "share" else (problem.time, limit)
+        if (best := problem.total(values, problem.best(values))) > bound + 1e-9:
+            raise ValueError(
+                f"A {kind} of {percent(limit)} is out of reach: the candidates, pins and shape rules allow "
+                f"{percent(abs(best))}."
+            )
+        return problem.solve(problem.harm, values, bound)
+
+    def measured(columns: np.ndarray) -> float:
+        return result.quality(problem.choice(columns))[kind == "loss_gap"]
+
+    kept = problem.best(problem.forward)
+    if not (least := measured(kept)) <= limit:
+        hint = " The model gives no logits, so limit its loss_gap." * (result.metric != kind == "kl")
+        raise ValueError(f"A {kind} of {limit:.3g} is out of reach: the widest plan has {least:.3g}.{hint}")
+    # The scores only estimate the whole, so the time is bisected against measurements.
+    failed, passed = (problem.total(problem.time, columns) for columns in (problem.best(problem.time), kept))
+    for attempt in range(ATTEMPTS + 1):
+        time = (failed + passed) / 2 if attempt else failed
+        columns = problem.solve(problem.harm, problem.time, time)
+        if measured(columns) <= limit:
+            kept, passed = columns, time
+        else:
+            failed = time
+    return kept
+
+
+def search(
+    model: nn.Module,
+    batches: Iterable[Any],
+    candidates: Iterable[RecipeLike] = ("bf16", "nvfp4"),
+    budget: float | Mapping[str, float] = 0.75,
+    *,
+    pinned: Mapping[str, RecipeLike] | None = None,
+    groups: Iterable[Iterable[str]] = FUSED,
+    hardware: GPU | str | None = None,
+    held_out: Iterable[Any] | None = None,
+    loss_fn: LossFunction | None = None,
+    gradient_weight: float = 0.2,
+    progress: Callable[[int, int], object] | None = print_progress,
+) -> Search:
+    """The candidate for each linear layer that keeps the model closest to float32 within a budget.
+
+    `budget` is the share of linear FLOPs to run in the narrowest candidate, or one of {"share": ...},
+    {"time": ...} (estimated matmul time against bf16), {"kl": ...} and {"loss_gap": ...}. Batches and
+    `loss_fn` are as for `compare`. Without `held_out`, the last quarter of the batches verifies the plan.
+
+    `pinned` is a plan for layers that are not searched. The layers of each of `groups` get one recipe.
+    `hardware` leaves out the formats that this GPU lacks, and the layers whose shapes its kernels refuse.
+    `gradient_weight` is the gradients' share of a layer's score; the rest is its effect on the outputs.
+    """
+    (kind, limit), notes, gpu = _budget(budget), list[str](), None if hardware is None else get_gpu(hardware)
+    if not 0 <= gradient_weight <= 1:
+        raise ValueError(f"gradient_weight must be from 0 to 1, not {gradient_weight!r}.")
+    subject, batches = Subject.of(model, loss_fn), as_batches(batches)
+    if held_out is None:
+        if len(batches) < 2:
+            raise ValueError(
+                "search needs two batches or more, or held_out, to verify its plan on other data."
+            )
+        split = len(batches) - max(len(batches) // 4, 1)
+        batches, held_out = batches[:split], batches[split:]
+    pins = Plan(pinned or {}, [name for name, _ in (*model.named_modules(), *model.named_parameters())])
+    offered = _candidates(candidates, gpu, notes)
+    recipes = _by_name([*offered, *(_runnable(each, gpu) for each in pins.recipes.values())])
+    narrowest = [each.name for each in offered if relative_time(each) == min(map(relative_time, offered))]
+    steps = iter(range(1, (total := len(batches) + len(FRONTIER) + 3) + 1))
+
+    def advance() -> None:
+        if progress:
+            progress(next(steps), total)
+
+    rows = []
+    for seed, batch in enumerate(batches):
+        rows += score_batch(subject, batch, recipes, seed)
+        advance()
+    by_layer = pd.DataFrame(rows).groupby(["layer", "recipe"], sort=False)
+    means = by_layer[["flops", "forward", "gradient"]].sum(skipna=False) / len(batches)
+    scores = by_layer[["outputs", "inputs"]].first().join(means)
+    units, allowed = (
+        units_of(scores.index.unique("layer"), groups),
+        _allowed(scores, recipes, offered, pins, gpu),
+    )
+    if refused := [
+        name for name, fits in allowed[narrowest].any(axis=1).items() if not fits and not pins[name]
+    ]:
+        notes.append(
+            f"The shapes of {len(refused)} layers, such as {refused[0]}, rule out {narrowest[0]} on {gpu}."
+        )
+    problem = Assignment.of(scores, recipes, units, allowed, narrowest, gradient_weight)
+    result = Search(scores, recipes, units, allowed, narrowest, notes, subject, as_batches(held_out))
+
+    chosen = _choose(problem, result, kind, limit)
+    result.add(CHOSEN, problem.choice(chosen))
+    rival_time = problem.total(problem.time, chosen)
+    result.add(ENDS, problem.choice(problem.first_and_last(rival_time)))
+    advance()
+    row = compare(subject.model, result._held_out, [result.plan], loss_fn).summary.iloc[-1]
+    result.verified = row.to_dict()
+    advance()
+    slowest, fastest = (problem.total(problem.time, problem.best(by)) for by in (problem.harm, problem.time))
+    draw = np.random.default_rng(0)
+    for fraction in FRONTIER:
+        time = slowest + fraction * (fastest - slowest)
+        result.add(SEARCHED, problem.choice(problem.solve(problem.harm, problem.time, time)))
+        result.add(ENDS, problem.choice(problem.first_and_last(time)))
+        result.add(RANDOM, problem.choice(problem.at_random(time, draw)))
+        advance()
+    for each in offered:
+        result.add(UNIFORM, problem.choice(problem.best(np.array(list(recipes)) != each.name)))
+    advance()
+    return result

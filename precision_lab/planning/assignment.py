@@ -1,0 +1,139 @@
+"""Choosing a recipe for each layer, as an integer program."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from ..models.plan import matches
+from ..recipes import OPERANDS, Recipe
+
+Choice = dict[str, str]  # a candidate's name for each layer
+FUSED = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
+
+
+def relative_time(recipe: Recipe) -> float:
+    """An estimate against bf16: a tensor core's peak rate doubles each time its operands' width halves."""
+    widths = [max(scheme.format.bits for scheme in getattr(recipe, name).schemes) for name in OPERANDS]
+    return float(np.mean([2 ** np.ceil(np.log2(bits)) / 16 for bits in widths]))
+
+
+def side_multiple(recipe: Recipe) -> int:
+    """What both sides of a weight must be multiples of, for Transformer Engine and cuBLAS."""
+    schemes = [scheme for name in OPERANDS for scheme in getattr(recipe, name).schemes]
+    is_mx = any(str(scheme.scale).startswith("e8m0") for scheme in schemes)
+    return 32 if is_mx else 16 if any(scheme.format.bits <= 8 for scheme in schemes) else 1
+
+
+def units_of(layers: Iterable[str], groups: Iterable[Iterable[str]]) -> list[list[str]]:
+    """The sets of layers that get one recipe. A plain name ties siblings, and a glob all it matches."""
+    units = {layer: [layer] for layer in layers}
+    for group in groups:
+        members = [group] if isinstance(group, str) else list(group)
+        tied: dict[str, list[str]] = {}
+        for layer in units:
+            parent, _, own = layer.rpartition(".")
+            if own in members or any(matches(glob, layer) for glob in members):
+                tied.setdefault(parent if own in members else "", []).extend(units[layer])
+        if not tied and group not in FUSED:
+            raise ValueError(f"The group {members} matches no linear layer.")
+        for names in tied.values():
+            merged = list(dict.fromkeys(layer for name in names for layer in units[name]))
+            units |= dict.fromkeys(merged, merged)
+    return list({id(unit): unit for unit in units.values()}.values())
+
+
+@dataclass
+class Assignment:
+    """Arrays have a row for each unit and a column for each candidate, widest first."""
+
+    units: list[list[str]]
+    names: list[str]
+    allowed: np.ndarray
+    harm: np.ndarray  # what is minimised
+    forward: np.ndarray
+    time: np.ndarray
+    share: np.ndarray  # of the FLOPs, in the columns of the narrowest candidates
+
+    @classmethod
+    def of(
+        cls,
+        scores: pd.DataFrame,
+        recipes: Mapping[str, Recipe],
+        units: list[list[str]],
+        allowed: pd.DataFrame,
+        narrowest: list[str],
+        gradient_weight: float,
+    ) -> "Assignment":
+        def by_unit(table: pd.DataFrame, how: str = "sum") -> np.ndarray:
+            unit_of = {layer: at for at, unit in enumerate(units) for layer in unit}
+            return np.array(table[list(recipes)].groupby(unit_of).agg(how))
+
+        forward, gradient, flops = (
+            by_unit(scores[key].unstack()) for key in ("forward", "gradient", "flops")
+        )
+        usable = by_unit(allowed, "all") & np.isfinite(forward + gradient)
+        if not usable.any(1).all():
+            unit = units[int(usable.any(1).argmin())]
+            raise ValueError(
+                f"No one recipe suits {', '.join(unit)}, given the pins, groups and shape rules."
+            )
+        forward, gradient, flops = forward.clip(max=1e30), gradient.clip(max=1e30), flops / flops[:, 0].sum()
+        forward, gradient = np.where(usable, forward, 0), np.where(usable, gradient, 0)
+        parts = [part / (part.max(1).sum() or 1) for part in (forward, gradient)]
+        harm = (1 - gradient_weight) * parts[0] + gradient_weight * parts[1]
+        time = flops * [relative_time(recipe) for recipe in recipes.values()]
+        return cls(
+            units, list(recipes), usable, harm, forward, time, flops * np.isin(list(recipes), narrowest)
+        )
+
+    def choice(self, columns: np.ndarray) -> Choice:
+        return {layer: self.names[at] for unit, at in zip(self.units, columns, strict=True) for layer in unit}
+
+    def total(self, values: np.ndarray, columns: np.ndarray) -> float:
+        return float(values[np.arange(len(columns)), columns].sum())
+
+    def best(self, values: np.ndarray) -> np.ndarray:
+        """For each unit, the allowed candidate with the least value, and then the least harm."""
+        return np.lexsort((self.harm, np.where(self.allowed, values, np.inf)))[:, 0]
+
+    def solve(self, objective: np.ndarray, limited: np.ndarray, limit: float) -> np.ndarray:
+        """Minimises one total while another stays within a limit, which the caller knows can be met."""
+        count, options = self.allowed.shape
+        one_each = LinearConstraint(sparse.kron(sparse.eye(count), np.ones((1, options))), 1, 1)
+        # The solver's tolerances are absolute, so both totals are made large.
+        unit = 1e4 / (abs(limit) or 1)
+        within = LinearConstraint((limited * unit).reshape(1, -1), ub=limit * unit + 1e-6)
+        result = milp(
+            objective.ravel() * 1e4 / (objective.max(1).sum() or 1),
+            integrality=1,
+            bounds=Bounds(0, self.allowed.ravel().astype(float)),
+            constraints=[one_each, within],
+            options={"mip_rel_gap": 1e-3, "time_limit": 20},
+        )
+        return self.best(limited) if result.x is None else result.x.reshape(count, options).argmax(1)
+
+    def _narrow_until(self, order: Iterable[int], time: float) -> np.ndarray:
+        columns, narrow = self.best(self.harm), self.best(self.time)
+        spent = self.total(self.time, columns)
+        for at in order:
+            if spent <= time + 1e-9:
+                break
+            spent += self.time[at, narrow[at]] - self.time[at, columns[at]]
+            columns[at] = narrow[at]
+        return columns
+
+    def first_and_last(self, time: float) -> np.ndarray:
+        """The best by score of the plans this fast whose wide layers are the first and the last few."""
+        count = len(self.units)
+        plans = [
+            self._narrow_until([*range(start, count), *range(start)[::-1]], time)
+            for start in range(0, count, 1 + count // 256)
+        ]
+        return min(plans, key=lambda columns: self.total(self.forward, columns))
+
+    def at_random(self, time: float, draw: np.random.Generator) -> np.ndarray:
+        return self._narrow_until(draw.permutation(len(self.units)), time)

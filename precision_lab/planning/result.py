@@ -1,0 +1,145 @@
+"""Plans measured as a whole on held-out batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from glob import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..models.emulate import emulate
+from ..models.plan import Plan, PlanLike
+from ..models.subject import Subject, kl_divergence
+from ..ops.display import Displayed, percent
+from ..recipes import RECIPES, Recipe
+from .assignment import Choice, relative_time
+
+CHOSEN, SEARCHED, ENDS, UNIFORM, RANDOM, EDITED = (
+    "chosen",
+    "searched",
+    "first and last",
+    "uniform",
+    "random",
+    "edited",
+)
+
+
+@dataclass(repr=False, eq=False)
+class Search(Displayed):
+    """`plan` is for `emulate` and `export`. `lab.explore` draws the frontier and edits its plans."""
+
+    scores: pd.DataFrame  # by layer and recipe: the estimates that the choice was made from
+    recipes: dict[str, Recipe]
+    units: list[list[str]]  # the layers that must agree
+    allowed: pd.DataFrame  # by layer and recipe
+    narrowest: list[str]
+    notes: list[str]
+    _subject: Subject
+    _held_out: list[Any]
+    verified: dict[str, float] = field(default_factory=dict)  # the chosen plan's row of `compare`
+    choices: list[Choice] = field(default_factory=list)  # for each row of `points`
+    _rows_measured: list[dict[str, Any]] = field(default_factory=list)
+    _measured: dict[tuple[Any, ...], tuple[float, float]] = field(default_factory=dict)
+    _exact: list[tuple[float, torch.Tensor | None]] = field(default_factory=list)
+
+    @property
+    def points(self) -> pd.DataFrame:
+        """Each measured plan, the chosen one first. `time` and `weight_memory` are estimates."""
+        return pd.DataFrame(self._rows_measured)
+
+    @property
+    def plan(self) -> dict[str, str | Recipe]:
+        return self.plan_of(self.choices[0])
+
+    @property
+    def metric(self) -> str:
+        """A model with no logits has no KL, and is judged by how far its loss moves."""
+        return "loss_gap" if self._exact and self._exact[0][1] is None else "kl"
+
+    def plan_of(self, choice: Choice) -> dict[str, str | Recipe]:
+        named = {
+            name: name if recipe == RECIPES.get(name) else recipe for name, recipe in self.recipes.items()
+        }
+        return {escape(layer): named[name] for layer, name in choice.items()}
+
+    def estimate(self, choice: Choice) -> dict[str, float]:
+        rows = self.scores.loc[list(choice.items())]
+        recipes = [self.recipes[name] for name in choice.values()]
+        bits = [recipe.fprop.schemes[1].bits_per_value / 16 for recipe in recipes]
+        return {
+            "share": float(
+                np.average([name in self.narrowest for name in choice.values()], weights=rows.flops)
+            ),
+            "time": float(np.average(list(map(relative_time, recipes)), weights=rows.flops)),
+            "weight_memory": float(np.average(bits, weights=rows.outputs * rows.inputs)),
+        }
+
+    def measure(self, plan: PlanLike) -> dict[str, Any]:
+        """Runs a plan made of the candidates on the held-out batches, and adds it to `points`."""
+        resolved = Plan(plan, [*(name for name, _ in self._subject.model.named_modules()), *self.choices[0]])
+        return self.add(
+            EDITED,
+            {layer: self._name(resolved[layer] or RECIPES["fp32"], layer) for layer in self.choices[0]},
+        )
+
+    def _name(self, recipe: Recipe, layer: str) -> str:
+        for name, known in self.recipes.items():
+            if known == recipe:
+                return name
+        raise ValueError(f"{layer} would be {recipe.name}, which is no candidate. Use lab.compare.")
+
+    def add(self, family: str, choice: Choice) -> dict[str, Any]:
+        kl, loss_gap = self.quality(choice)
+        self.choices.append({layer: choice[layer] for layer in self.allowed.index})
+        self._rows_measured.append(
+            {"family": family, **self.estimate(choice), "kl": kl, "loss_gap": loss_gap}
+        )
+        return self._rows_measured[-1]
+
+    def quality(self, choice: Choice) -> tuple[float, float]:
+        """The mean KL, and the mean absolute change of the loss."""
+        key, subject = tuple(sorted(choice.items())), self._subject
+
+        def forward(batch: Any, learning: bool = False) -> tuple[float, torch.Tensor | None]:
+            with subject.trial(gradients=learning):
+                loss, logits = subject.forward(batch)
+            return float(loss.detach()), logits
+
+        if key not in self._measured:
+            self._exact = self._exact or list(map(forward, self._held_out))
+            with emulate(subject.model, self.plan_of(choice)) as run:
+                for _ in range(2 * run.plan.has_delayed_scaling):  # scales update only while learning
+                    forward(self._held_out[0], learning=True)
+                changes = [
+                    (kl_divergence(exact, logits, batch), abs(loss - exact_loss))
+                    for batch, (exact_loss, exact) in zip(self._held_out, self._exact, strict=True)
+                    for loss, logits in [forward(batch)]
+                ]
+            self._measured[key] = tuple(np.mean(changes, 0).tolist())
+        return self._measured[key]
+
+    def _title(self) -> str:
+        return f"A plan for {len(self.choices[0])} linear layers, measured on held-out batches"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        points, counts = self.points, pd.Series(self.choices[0]).value_counts()
+        chosen, metric = points.iloc[0], self.metric
+        yield "layers", ", ".join(f"{count} in {name}" for name, count in counts.items())
+        yield f"FLOPs in {' or '.join(self.narrowest)}", percent(chosen.share)
+        rivals = points[points.family == ENDS][metric]
+        yield (
+            metric.replace("kl", "KL").replace("_", " "),
+            f"{chosen[metric]:.3g}"
+            + "".join(
+                f" (the first and last layers kept wide, at this cost: {rival:.3g})" for rival in rivals[:1]
+            ),
+        )
+        yield "loss change", f"{self.verified['loss_change']:+.3g}"
+        yield "gradient cosine", f"{self.verified['grad_cosine']:.3f}"
+        yield (
+            "estimates, against bf16",
+            f"{chosen.time:.2f}× the matmul time, {chosen.weight_memory:.2f}× the weights' memory",
+        )
+        yield from (("note", note) for note in self.notes)

@@ -14,6 +14,7 @@ dependencies:
   - anywidget
   - ipywidgets
   - jupyterlab
+  - voila
   - pip
   - pip:
       - -e .

@@ -13,4 +13,5 @@ dependencies:
   - anywidget
   - ipywidgets
   - jupyterlab
+  - voila
   - pip

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .models.compare import compare
     from .planning import search
     from .porting import export, import_recipe
-    from .widgets import explore, training
+    from .widgets import explore, interact, number_line, training
 
 __all__ = [
     "FORMATS",
@@ -61,8 +61,10 @@ __all__ = [
     "get_format",
     "get_scheme",
     "import_recipe",
+    "interact",
     "load",
     "load_plan",
+    "number_line",
     "quantize",
     "read_log",
     "recipe",
@@ -82,6 +84,8 @@ _LAZY = {
     "explore": ".widgets",
     "export": ".porting",
     "import_recipe": ".porting",
+    "interact": ".widgets",
+    "number_line": ".widgets",
     "search": ".planning",
     "training": ".widgets",
 }

@@ -1,6 +1,7 @@
 """Floating-point formats as data. Every limit is derived from four facts."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -97,6 +98,31 @@ class Format:
     def dtype(self) -> torch.dtype | None:
         """The torch dtype with exactly these values, if there is one."""
         return next((dtype for dtype, known in _BY_DTYPE.items() if known == self), None)
+
+    def decode(self, code: int) -> float:
+        """The value of a bit pattern: the sign, then the exponent, then the mantissa.
+
+        >>> FORMATS["e4m3"].decode(0b0_0111_100), bin(FORMATS["e4m3"].encode(-1.5))
+        (1.5, '0b10111100')
+        """
+        sign, magnitude = divmod(require_integer("code", code, 0, 2**self.bits - 1), 2 ** (self.bits - 1))
+        exponent, mantissa = divmod(magnitude, 2**self.mantissa_bits)
+        value = (bool(exponent) + mantissa * self.eps) * 2.0 ** (max(exponent, 1) - self.bias)
+        if value > self.max or (self.specials == "fnuz" and sign and not magnitude):
+            value = math.inf if self.specials == "ieee" and not mantissa else math.nan
+        return -value if sign else value
+
+    def encode(self, value: float) -> int:
+        """The bit pattern of a value that the format holds. `cast` gives the nearest such value."""
+        half = 2 ** (self.bits - 1)
+        if math.isnan(value):
+            code = half if self.specials == "fnuz" else half - 1
+        else:
+            code = bisect_left(range(half), True, key=lambda code: not self.decode(code) < abs(value))
+            code += half * (math.copysign(1, value) < 0)
+        if code >= 2 * half or repr(self.decode(code)) != repr(float(value)):
+            raise ValueError(f"{self} does not hold {value!r}. Round it with lab.cast first.")
+        return code
 
     def __str__(self) -> str:
         return self.name

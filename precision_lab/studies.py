@@ -162,6 +162,42 @@ def thin(x: torch.Tensor, size: int) -> torch.Tensor:
     return flat[index.to(x.device)]
 
 
+def excerpt(x: torch.Tensor, size: int = 1 << 20) -> torch.Tensor:
+    """A matrix of about `size` values, cut from x along the edges of blocks.
+
+    It holds the largest magnitude, a NaN or infinity if x has one, and evenly spread parts beside them.
+    """
+    matrix = x.detach() if x.dim() == 2 else as_matrix(x.detach())
+    if matrix.numel() <= size:
+        return matrix
+    rows, columns = matrix.shape
+    height = min(rows, 128)
+    width = min(columns, max(size // 3 // height // 128, 1) * 128)
+    step = max((1 << 22) // (height * width), 1) * height  # rows at a time, to bound the extra memory
+    tiles = torch.cat(
+        [
+            torch.cat(
+                [
+                    _pool(part.float().abs().amax(1, keepdim=True), (height, 1), torch.amax)
+                    for part in band.split(width, 1)
+                ],
+                1,
+            )
+            for band in matrix.split(step)
+        ]
+    )
+    extremes = [divmod(int(each.argmax()), tiles.shape[1]) for each in (tiles, tiles.nan_to_num(0, 0))]
+
+    def kept(axis: int, side: int, count: int) -> torch.Tensor:
+        spread = torch.linspace(0, tiles.shape[axis] - 1, max(count, 1)).round().long().tolist()
+        starts = torch.tensor(sorted({*spread, *(tile[axis] for tile in extremes)})) * side
+        index = (starts[:, None] + torch.arange(side)).flatten()
+        return index[index < matrix.shape[axis]].to(x.device)
+
+    down = kept(0, height, size // (height * min(columns, 3 * width)) - 1)
+    return matrix[down[:, None], kept(1, width, size // (len(down) * width) - 1)]
+
+
 def delayed_scaling(
     x: torch.Tensor,
     scaler: DelayedScaler,

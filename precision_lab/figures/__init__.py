@@ -1,5 +1,8 @@
 """Data in, plotly figure out. The explorer draws the same panels."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pandas as pd
 from plotly.graph_objects import Figure
 
@@ -9,10 +12,32 @@ from ..ops.inputs import CastInputs
 from ..ops.quantize import Quantized
 from ..planning.result import Search
 from . import delayed, gemm, inputs, tensor
+from .basic import bars_panel, curves_panel
 from .models import METRICS, layer_heatmap, layer_matrix, training_curves
 from .plans import frontier_panel
 from .step import step_panel
 from .style import alone
+
+
+def bars(
+    values: Mapping[Any, float] | pd.Series,
+    title: str = "",
+    unit: str = "",
+    percent: bool = False,
+    limit: float | None = None,
+) -> Figure:
+    """A labelled bar for each value. Those past `limit` are marked."""
+    series = pd.Series(values, dtype=float)
+    spec = alone(bars_panel(series, title, unit, percent, limit), 110 + 38 * len(series))
+    spec["layout"]["margin"]["l"] = 20 + 8 * max((len(str(name)) for name in series.index), default=0)
+    return Figure(spec)
+
+
+def curves(
+    table: pd.DataFrame, title: str = "", unit: str = "", percent: bool = False, log: str = ""
+) -> Figure:
+    """A line for each column, against the index. `log` names the logarithmic axes: "x", "y" or "xy"."""
+    return Figure(alone(curves_panel(table, title, unit, percent, log), 320, left=0.02))
 
 
 def magnitudes(q: Quantized) -> Figure:

@@ -5,7 +5,20 @@ import pandas as pd
 
 from ..errors import require_choice
 from ..models.compare import Comparison
-from .style import CLEAR, TEXT, Panel, Spec, alone, axis_title, compose, finite, log2, log2_axis, plain_text
+from .style import (
+    CLEAR,
+    SERIES,
+    TEXT,
+    Panel,
+    Spec,
+    alone,
+    axis_title,
+    compose,
+    finite,
+    log2,
+    log2_axis,
+    plain_text,
+)
 
 METRICS = {
     "rel_error": "Relative error",
@@ -14,13 +27,6 @@ METRICS = {
 }
 # Each tensor as it is first cast, and last the parameters' gradient, which all the casts before it affect.
 ROWS = ("x", "weight", "dy", "gradient")
-RECIPE_STYLES = [
-    ("#2A85C2", "solid"),
-    ("#E69F00", "dash"),
-    ("#009E73", "dot"),
-    ("#CC79A7", "dashdot"),
-    ("#D55E00", "longdash"),
-]
 
 
 def layer_matrix(comparison: Comparison, recipe: str, metric: str = "rel_error") -> pd.DataFrame:
@@ -119,7 +125,7 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
     def lines(column: str) -> list[Spec]:
         traces = []
         for number, name in enumerate(log.recipe.unique()):
-            values, (color, dash) = means[column][name][seed], RECIPE_STYLES[number % len(RECIPE_STYLES)]
+            values, (color, dash) = means[column][name][seed], SERIES[number % len(SERIES)]
             traces.append(
                 {
                     "type": "scatter",

@@ -16,6 +16,14 @@ Spec = dict[str, Any]
 CLIPPED, FLUSHED, ROUNDED, SUBNORMAL = "#D55E00", "#CC79A7", "#2A85C2", "#8CCBF0"
 INPUT, ACCUMULATION, OUTPUT, SCALE = ROUNDED, "#E69F00", "#009E73", "#009E73"
 TEXT, GRID, CLEAR = "#7F7F7F", "rgba(127,127,127,0.2)", "rgba(0,0,0,0)"  # these read on white and on black
+# For lines that differ only in their name.
+SERIES = [
+    ("#2A85C2", "solid"),
+    ("#E69F00", "dash"),
+    ("#009E73", "dot"),
+    ("#CC79A7", "dashdot"),
+    ("#D55E00", "longdash"),
+]
 
 UNMEASURED_TICKS = {"ticklabeloverflow": "allow", "tickangle": 0}  # measuring labels is much of a redraw
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,17 @@ DEFAULT_RECIPES = ("bf16", "nvfp4", "mxfp4")
 Row = dict[str, Any]
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """These ops are tiny. On a busy machine, threads that wait for each other make them 30 times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def train_steps(
     preset: RecipeLike, steps: int, seed: int, updates: Updates, device: str = "cpu", group: Any = None
 ) -> Iterator[Row]:
@@ -37,7 +49,7 @@ def train_steps(
     )
     run = emulate(model, chosen, group=group, seed=seed)
     for step in range(require_integer("steps", steps, 1)):
-        with run, torch.enable_grad():
+        with _one_thread(), run, torch.enable_grad():
             loss = wrapped(tokens(SEQUENCES, seed, step).chunk(ranks)[rank].to(device))
             (loss * optimizer.loss_scale).backward()
         loss = loss.detach() / ranks
@@ -45,7 +57,8 @@ def train_steps(
             dist.all_reduce(loss, group=group)
         casts, loss_scale = records.rows(run.entries, group), optimizer.loss_scale
         run.entries.clear()
-        lost = optimizer.step(LEARNING_RATE * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1))
+        with _one_thread():
+            lost = optimizer.step(LEARNING_RATE * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1))
         count = sum(cast["count"] for cast in casts)
         yield {
             "recipe": chosen.name,

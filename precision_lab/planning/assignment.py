@@ -112,7 +112,7 @@ class Assignment:
             integrality=1,
             bounds=Bounds(0, self.allowed.ravel().astype(float)),
             constraints=[one_each, within],
-            options={"mip_rel_gap": 1e-3, "time_limit": 20},
+            options={"mip_rel_gap": 1e-3, "time_limit": 20, "presolve": False},
         )
         return self.best(limited) if result.x is None else result.x.reshape(count, options).argmax(1)
 

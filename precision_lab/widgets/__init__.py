@@ -1,6 +1,8 @@
 """The explorer: controls wired to ops and figures."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -8,20 +10,25 @@ import torch
 from IPython import get_ipython
 from IPython.display import HTML, display
 
+from ..errors import require_choice
+from ..loading import load
 from ..models.compare import Comparison
 from ..models.train import DEFAULT_RECIPES, STEPS
 from ..planning.result import Search
 from ..recipes import RecipeLike
+from .bits import PRESETS, NumberLine
 from .comparison import ComparisonView
 from .delayed import DelayedView
+from .function import FunctionView
 from .gemm import GemmView
 from .inputs import InputsView
 from .live_training import TrainingView
+from .opener import Opener
 from .plans import SearchView
 from .plot import assets
 from .sources import sample_sources, synthetic_sources, user_sources
 from .tensor import TensorView
-from .view import View, styled
+from .view import View, dispose, styled
 
 STARTING = "Starting. The first run on a machine is compiling the kernels, which takes about ten seconds."
 
@@ -29,23 +36,29 @@ STARTING = "Starting. The first run on a machine is compiling the kernels, which
 class Explorer(widgets.VBox):
     """Four tabs, also reachable as `tensor`, `gemm`, `delayed` and `inputs`."""
 
-    def __init__(self, x: Any, inputs: Any, device: torch.device | str | None) -> None:
-        given = {} if x is None else user_sources(x, device)
-        if given:
-            device = next(iter(given.values())).load().device
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        sources = given or sample_sources(device)
-        with_synthetic = sources | synthetic_sources(device)
-        self.tensor, self.gemm = TensorView(with_synthetic), GemmView(sources, device)
-        self.delayed, self.inputs = DelayedView(with_synthetic), InputsView(inputs)
-        self.tabs = widgets.Tab(
-            [self.tensor, self.gemm, self.delayed, self.inputs],
-            titles=["Tensor", "GEMM", "Delayed scaling", "Input casting"],
-        )
-        self.tabs.observe(self._open_tab, "selected_index")
-        super().__init__([assets(), self.tabs])
+    def __init__(self, x: Any, inputs: Any, device: torch.device | str | None, files: bool) -> None:
+        path = os.fspath(x) if isinstance(x, str | os.PathLike) else None
+        self._device, self.inputs, self.tabs = device, InputsView(inputs), widgets.Tab()
+        self.opener = Opener(self._show, path or "") if files else None
+        super().__init__([assets(), *[self.opener] * files, self.tabs])
         styled(self)
-        self.tensor.start()
+        self._show(x if path is None else load(path), path)
+        self.tabs.observe(self._open_tab, "selected_index")
+
+    def _show(self, x: Any, path: str | None) -> None:
+        given = {} if x is None else user_sources(x, self._device, path)
+        default = "cuda" if torch.cuda.is_available() and not path else "cpu"
+        own = next(iter(given.values())).load().device if given and not path else None
+        device = torch.device(own or self._device or default)
+        sources = given or sample_sources(device)
+        with_synthetic, replaced = sources | synthetic_sources(device), self.tabs.children[:3]
+        self.tensor, self.gemm = TensorView(with_synthetic), GemmView(sources, device)
+        self.delayed = DelayedView(with_synthetic)
+        self.tabs.children = [self.tensor, self.gemm, self.delayed, self.inputs]
+        self.tabs.titles = ["Tensor", "GEMM", "Delayed scaling", "Input casting"]
+        self.view.start()
+        for view in replaced:
+            dispose(view)
 
     @property
     def view(self) -> View:
@@ -63,23 +76,25 @@ class Explorer(widgets.VBox):
 
 
 def explore(
-    x: torch.Tensor | Mapping[str, Any] | Comparison | Search | None = None,
+    x: torch.Tensor | Mapping[str, Any] | str | os.PathLike[str] | Comparison | Search | None = None,
     inputs: Any = None,
     device: torch.device | str | None = None,
+    files: bool = True,
 ) -> Explorer | View:
-    """A widget that shows what recipes do to a tensor, or to each floating-point tensor of a mapping.
+    """A widget that shows what recipes do to a tensor, or to those of a mapping or a file.
 
     With no argument it opens on tensors from a real language model, on the GPU if there is one. Your own
     tensors stay on their device unless `device` is given. `inputs` is the tree for the input-casting tab.
+    `files=False` leaves out the controls that open files.
     Given the result of `compare`, it shows that model's layers, and given that of `search`, its plans.
     """
     if isinstance(x, Comparison | Search):
-        view = SearchView(x) if isinstance(x, Search) else ComparisonView(x, explore)
+        view = SearchView(x) if isinstance(x, Search) else ComparisonView(x, partial(explore, files=False))
         view.stand_alone()
         return view
     notice = display(HTML(STARTING), display_id=True) if get_ipython() else None
     try:
-        return Explorer(x, inputs, device)
+        return Explorer(x, inputs, device, files)
     finally:
         if notice:
             notice.update(HTML(""))
@@ -93,3 +108,21 @@ def training(
     view.stand_alone()
     view.train()
     return view
+
+
+def number_line(value: float = 257, format: str = "bf16") -> NumberLine:
+    """A widget that stores one number in a format, with bits to flip and a format to build."""
+    require_choice("format", format, PRESETS)
+    view = NumberLine(float(value), format)
+    view.stand_alone()
+    return view.add_class("plab-large")
+
+
+def interact(show: Callable[..., tuple[Any, str]], /, **options: Sequence[Any]) -> FunctionView:
+    """A widget over `show(...)`, which returns a figure (or anything that shows as HTML) and a sentence.
+
+    Each keyword lists the choices for an argument, and an argument with a bool default gets a checkbox.
+    """
+    view = FunctionView(show, options)
+    view.stand_alone()
+    return view.add_class("plab-large")

@@ -9,7 +9,7 @@ from ..figures.models import METRICS, layer_heatmap, layer_matrix
 from ..models.compare import YARDSTICK, Comparison
 from ..ops.display import percent
 from .tensor import RECIPES
-from .view import Drawing, View, buttons, dropdown, row
+from .view import Drawing, View, buttons, dispose, dropdown, row
 
 
 class ComparisonView(View):
@@ -59,6 +59,8 @@ class ComparisonView(View):
             self.note(f"Running the first batch again to capture {layer}…")
             tensors = {f"{name} of {layer}": x for name, x in self._comparison.capture(layer).items()}
             self.children = [child for child in self.children if child is not self.explorer]
+            if self.explorer:
+                dispose(self.explorer)
             self.explorer = self._open_tensors(tensors)
             preset = {"fp8_current": "fp8"}.get(self["recipe"], self["recipe"])
             chosen = f"{tensor} of {layer}"

@@ -69,7 +69,7 @@ class DelayedView(View):
         whole = source.load()
         x = studies.thin(whole, SAMPLE)
         thinned = f"Each step uses {x.numel():,} of the {whole.numel():,} values, the largest among them."
-        self.note(thinned if x.numel() < whole.numel() else "")
+        self.note(source.note + thinned * (x.numel() < whole.numel()))
         scaler = {name: self[name] for name in ("format", "history", "algo", "margin")}
         events = {"spike_at": SPIKE_AT, "spike": self["spike_size"]} if self["spike"] else {}
         if self["load"]:

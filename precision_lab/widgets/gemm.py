@@ -101,7 +101,10 @@ class GemmView(View):
         step = gemm(a, b, **settings).explain((0, 0)) if gpu and a.numel() and b.numel() else None
         gpus = studies.compare_gpus(a, b, **shared) if self._able_gpus() else pd.DataFrame()
         spec = overview(table, gpus, gpu, step, real)
-        self.note(f"A's last {len(a)} rows × B's first {b.shape[1]}: {table.kernel.iloc[-1]}. {why_not}")
+        self.note(
+            f"{left.note or right.note}A's last {len(a)} rows × B's first "
+            f"{b.shape[1]}: {table.kernel.iloc[-1]}. {why_not}"
+        )
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"
             f"b = lab.studies.as_matrix({right.code})[:{ROWS}, :{k}].T\n"

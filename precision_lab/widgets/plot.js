@@ -15,6 +15,7 @@ async function render({ model, el }) {
     if (!width || !model.get("spec")) return;
     const { data, layout } = JSON.parse(model.get("spec"));
     el.style.height = `${layout.height}px`;
+    if (!layout.height) return;
     await Plotly.react(plot, data, { ...layout, width }, config);
     if (listening) return;
     listening = true;

@@ -28,6 +28,7 @@ RECIPES = {
     "mxfp4": "E2M1 with an E8M0 scale for each 32 values",
     "nvfp4": "E2M1 with an E4M3 scale for each 16 values",
 }
+LISTED = 500
 WHOLE = (-1, -1)
 BLOCKS = {"whole tensor": WHOLE, "each row": (1, -1), "each column": (-1, 1)} | {
     f"{rows} × {columns}": (rows, columns)
@@ -77,7 +78,10 @@ class TensorView(View):
 
     def build(self) -> list[widgets.Widget]:
         c = self.controls = {
-            "tensor": dropdown("Tensor", list(self._sources)),
+            "find": widgets.Text(
+                placeholder=f"Search {len(self._sources):,} tensors", layout={"width": "170px"}
+            ),
+            "tensor": dropdown("Tensor", list(self._sources)[:LISTED]),
             "gain": slider("Multiply by", [(power_of_two(e), e) for e in range(-24, 25, 2)], 0),
             "map": dropdown("Map", [(title, key) for key, title in MAP_TITLES.items()]),
             "recipe": buttons("Recipe", list(RECIPES), "fp8", list(RECIPES.values())),
@@ -89,15 +93,30 @@ class TensorView(View):
         }
         parts = row(*(c[name] for name in _settings(SCHEMES["fp8"])))
         custom = widgets.Accordion([parts], titles=["Build your own recipe"])
-        return [row(c["tensor"], c["map"], c["gain"]), row(c["recipe"]), custom]
+        return [
+            row(*[c["find"]] * (len(self._sources) > 12), c["tensor"], c["map"], c["gain"]),
+            row(c["recipe"]),
+            custom,
+        ]
 
     def _scheme(self) -> Scheme:
         block = None if self["scale"] == 1 else self["block"]
         return Scheme(self["format"], block, self["scale"], self["rounding"], self["hadamard"])
 
+    def _found(self) -> list[str]:
+        words = self["find"].lower().split()
+        return [name for name in self._sources if all(word in name.lower() for word in words)]
+
+    def _list(self, names: list[str]) -> None:
+        chosen, control = self["tensor"], self.controls["tensor"]
+        control.options = names[:LISTED]
+        control.value = chosen if chosen in control.options else names[0]
+
     def control_changed(self, name: str) -> None:
         """The recipe buttons and the parts below them follow each other."""
-        if name == "recipe" and self["recipe"]:
+        if name == "find":
+            self._list(self._found() or [self["tensor"]])
+        elif name == "recipe" and self["recipe"]:
             self.set(**_settings(get_scheme(self["recipe"])))
         elif name in _settings(SCHEMES["fp8"]):
             preset = scheme_name(self._scheme())
@@ -118,7 +137,11 @@ class TensorView(View):
         table = self._compared[1]
         if str(scheme) not in table.index:
             table = pd.concat([table, pd.DataFrame([studies.scheme_row(q)], index=[str(scheme)])])
-        self.note("Click the map to follow one value through the recipe.")
+        found = len(self._found())
+        listing = f"{found:,} tensors match the search" + f", and {LISTED} are listed" * (found > LISTED)
+        self.note(
+            f"{listing}. " * (not 0 < found <= LISTED) + f"{source.note}Click the map to follow one value."
+        )
         code = (
             f"x = {x_code}\n"
             f"q = lab.quantize(x, {scheme_code(scheme)}{', seed=0' * (seed == 0)})\n"

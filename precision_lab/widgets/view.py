@@ -69,6 +69,17 @@ def styled(box: widgets.Box) -> None:
         box.add_class(name)
 
 
+def dispose(widget: Any) -> None:
+    """ipywidgets keeps every widget, and all that its callbacks hold, until it is closed."""
+    parts = [getattr(widget, name, None) for name in ("layout", "style")]
+    if isinstance(widget, View):
+        parts += widget.parts
+    for part in [*getattr(widget, "children", ()), *parts]:
+        if part is not None and part is not assets():
+            dispose(part)
+    widget.close()
+
+
 class View(widgets.VBox):
     """A subclass lays out its controls in `build` and reads them in `draw`."""
 
@@ -77,10 +88,15 @@ class View(widgets.VBox):
         self.controls: dict[str, Any] = {}
         self.code, self.sentence, self.error = "", "", ""
         self.spec: Spec = {}
-        self._holding = self._following = False
+        self._started = self._holding = self._following = False
         self._status, self._detail, self._code = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self._plot = Plot()
         self._plot.on_msg(self._clicked)
+
+    @property
+    def parts(self) -> list[widgets.Widget]:
+        """Its widgets, whether or not they are on show."""
+        return [*self.controls.values(), self._status, self._detail, self._code, self._plot]
 
     def build(self) -> list[widgets.Widget]:
         raise NotImplementedError
@@ -105,7 +121,8 @@ class View(widgets.VBox):
 
     def start(self) -> None:
         """Builds the controls and does the first drawing, so that a tab costs nothing until it is opened."""
-        if not self.controls:
+        if not self._started:
+            self._started = True
             with self.showing_errors():
                 rows = self.build()
                 for name, control in self.controls.items():
@@ -180,6 +197,7 @@ class View(widgets.VBox):
             self._plot.remove_class("plab-stale")
             self._status.value = (
                 f'<div class="plab-status"><span>{escape(drawing.sentence)}</span>'
-                f'<span class="plab-badge">{escape(drawing.badge)}</span></div>'
+                + f'<span class="plab-badge">{escape(drawing.badge)}</span>' * bool(drawing.badge)
+                + "</div>"
             )
             self._code.value = f'<pre class="plab-code">{escape(self.code)}</pre>'

@@ -85,9 +85,7 @@ def disagreement(plan, target, model, dtype=torch.float32):
     else:
         ported.forward = names["autocast"]()(ported.forward)
     found = errors(results(ported, x, dy), expected)
-    # For a bias's gradient, torch rounds a float32 dy before the sum, and emulate after it.
-    assert max(found) < 2**-7
-    return max(error for error, tensor in zip(found, expected, strict=True) if tensor.dim() == 2)
+    return max(found)
 
 
 @pytest.fixture

@@ -1,0 +1,143 @@
+"""The commands that open notebooks: `lab`, `explore`, `serve`, `html` and `check`."""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+
+def _server(arguments: list[str], folder: Path) -> int:
+    child = subprocess.Popen([sys.executable, "-m", *arguments], cwd=folder)
+    # Ctrl+C reaches the child by itself, and JupyterLab asks before it shuts down.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    return child.wait()
+
+
+def _listening(options: argparse.Namespace) -> list[str]:
+    return [f"--port={options.port}"] * (options.port is not None) + ["--no-browser"] * options.no_browser
+
+
+def _voila(notebooks: dict[str, Any], options: argparse.Namespace, ip: str) -> int:
+    import nbformat
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, notebook in notebooks.items():
+            nbformat.write(notebook, Path(folder, name))
+        target = next(iter(notebooks)) if len(notebooks) == 1 else "."
+        # A kernel is a few hundred megabytes, and a closed tab does not always say so.
+        culling = ["--MappingKernelManager.cull_idle_timeout=600", "--MappingKernelManager.cull_interval=60"]
+        return _server(
+            ["voila", target, "--token", f"--Voila.ip={ip}", *culling, *_listening(options)], Path(folder)
+        )
+
+
+def lab(options: argparse.Namespace) -> int:
+    from ..workshop import notebooks
+
+    for path in notebooks.copy_to(options.folder):
+        print(f"Kept your own {path}. Move it away to get this release's.", flush=True)
+    as_root = ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    return _server(
+        ["jupyterlab", "--ip=127.0.0.1", *as_root, *_listening(options), notebooks.START], options.folder
+    )
+
+
+def explore(options: argparse.Namespace) -> int:
+    from ..loading import load
+    from ..widgets.sources import user_sources
+    from ..workshop import notebooks
+
+    if options.path:
+        user_sources(load(options.path), None)  # a mistake is reported here, not in a browser
+    arguments = repr(str(options.path.expanduser().resolve())) if options.path else ""
+    return _voila({"explore.ipynb": notebooks.explorer(arguments)}, options, "127.0.0.1")
+
+
+def serve(options: argparse.Namespace) -> int:
+    from ..workshop import notebooks
+
+    pages = {path.name: notebooks.without_exercises(notebooks.read(path)) for path in notebooks.lessons()}
+    pages["explore.ipynb"] = notebooks.explorer("files=False")  # visitors must not browse this machine
+    for cell in (cell for page in pages.values() for cell in page.cells if cell.cell_type == "markdown"):
+        cell.source = re.sub(
+            r"\[([^]]*)\]\((\w+\.ipynb)\)", lambda m: m[0] if m[2] in pages else m[1], cell.source
+        )
+    return _voila(pages, options, options.ip)
+
+
+def html(options: argparse.Namespace) -> int:
+    from ..workshop import notebooks, pages
+
+    for path in pages.write_pages([*notebooks.lessons(), notebooks.FOLDER / "audit.ipynb"], options.folder):
+        print(path, flush=True)
+    return 0
+
+
+def check(_: argparse.Namespace) -> int:
+    from ..workshop import notebooks
+
+    failures = 0
+    for path in notebooks.lessons():
+        start = time.monotonic()
+        try:
+            shown = " ".join(
+                str(state.get("value")) for state in notebooks.widget_states(notebooks.execute(path)).values()
+            )
+            problem = "".join(re.findall('role="alert">(.*?)</div>', shown)[:1])
+        except ValueError as error:
+            problem = str(error)
+        failures += bool(problem)
+        print(f"{path.stem:20} {time.monotonic() - start:3.0f} s  {problem or 'ok'}", flush=True)
+    return int(failures > 0)
+
+
+def add_commands(commands: Any) -> None:
+    def add(run: Any, help: str, more: str = "", server: bool = False) -> argparse.ArgumentParser:
+        description = f"{help[0].upper()}{help[1:]}. {more}"
+        command: argparse.ArgumentParser = commands.add_parser(
+            run.__name__, help=help, description=description
+        )
+        command.set_defaults(run=run)
+        if server:
+            command.add_argument("--port", type=int, help="default: the first free one")
+            command.add_argument("--no-browser", action="store_true", help="only print the address")
+        return command
+
+    add(
+        lab,
+        "copy the notebooks to a folder and open them",
+        "Files that are there are never overwritten.",
+        True,
+    ).add_argument(
+        "folder",
+        metavar="FOLDER",
+        nargs="?",
+        type=Path,
+        default=Path("precision-lab-notebooks"),
+        help="default: %(default)s",
+    )
+    add(explore, "open the explorer on a file of tensors", server=True).add_argument(
+        "path",
+        metavar="PATH",
+        nargs="?",
+        type=Path,
+        help="safetensors, torch, NumPy or a folder; default: the samples",
+    )
+    add(serve, "serve the lessons and the explorer as pages with no code", server=True).add_argument(
+        "--ip", default="127.0.0.1", help="the address to listen on; default: this machine only"
+    )
+    add(html, "write the lessons as static HTML, with their figures").add_argument(
+        "folder", metavar="FOLDER", type=Path
+    )
+    add(
+        check,
+        "run every lesson once, before a class",
+        "This also compiles the kernels. Exits with 1 if one fails.",
+    )

@@ -1,0 +1,70 @@
+"""Bars and curves in the house style, for numbers of your own."""
+
+import math
+from itertools import cycle
+
+import pandas as pd
+
+from .style import SERIES, TEXT, Panel, Spec, axis_title, finite, plain_text
+
+
+def _axis(title: str, percent: bool, log: bool) -> Spec:
+    ticks = {"tickformat": ".3~p" if percent else "~g"}
+    return ticks | ({"type": "log", "nticks": 6} if log else {}) | axis_title(plain_text(title))
+
+
+def bars_panel(values: pd.Series, title: str, unit: str, percent: bool, limit: float | None) -> Panel:
+    """Each bar carries its number, so one that is too small to see, or not finite, still reads."""
+    sizes = [abs(value) for value in (*values, limit or 0) if math.isfinite(value)]
+    right = max(sizes, default=0) or 1
+    labels = [
+        f" {100 * value:.3g}%" if percent and math.isfinite(value) else f" {value:.4g}" for value in values
+    ]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [value if math.isfinite(value) else right for value in map(float, values)],
+        "y": list(range(len(values))),
+        "text": labels,
+        "textposition": "outside",
+        "hoverinfo": "text",
+        "marker": {
+            "color": [SERIES[4 if limit is not None and not value <= limit else 0][0] for value in values]
+        },
+        "showlegend": False,
+    }
+    names = [f"{plain_text(str(name))} " for name in values.index]
+    y = {"tickvals": bars["y"], "ticktext": names, "range": [len(values) - 0.4, -0.9], "showgrid": False}
+    x = {
+        "range": [min(0, *values.fillna(0).clip(lower=-right)) * 1.2, right * 1.2],
+        **_axis(unit, percent, False),
+    }
+    if limit is None:
+        return Panel(plain_text(title), [bars], x, y)
+    line = {
+        "type": "line",
+        "x0": limit,
+        "x1": limit,
+        "layer": "above",
+        "line": {"color": TEXT, "dash": "dash"},
+    }
+    return Panel(plain_text(title), [bars], x, y, [line], [{"text": " limit", "x": limit, "xanchor": "left"}])
+
+
+def curves_panel(table: pd.DataFrame, title: str, unit: str, percent: bool, log: str) -> Panel:
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers" if len(table) <= 20 else "lines",
+            "name": plain_text(str(name)),
+            "x": finite(table.index),
+            "y": finite(table[name]),
+            "line": {"color": color, "dash": dash, "width": 3},
+            "marker": {"size": 8},
+        }
+        for name, (color, dash) in zip(table, cycle(SERIES))
+    ]
+    x = _axis(str(table.index.name or ""), False, "x" in log)
+    if len(table) <= 8:
+        x["tickvals"] = finite(table.index)
+    return Panel(plain_text(title), traces, x, _axis(unit, percent, "y" in log))

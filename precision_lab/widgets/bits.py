@@ -1,0 +1,100 @@
+"""One number in one format, bit by bit."""
+
+import math
+
+import ipywidgets as widgets
+import torch
+
+from ..figures.number_line import number_line
+from ..formats import FORMATS, Format, format_code
+from ..ops.cast import cast
+from .view import Drawing, View, buttons, checkbox, dropdown, row
+
+PRESETS = "bf16", "fp16", "e5m2", "e4m3", "e2m1"
+WIDEST = 1 + 8 + 10
+
+
+class NumberLine(View):
+    def __init__(self, value: float, format: str) -> None:
+        super().__init__()
+        self._start = value, format
+
+    def build(self) -> list[widgets.Widget]:
+        layout = {"width": "30px", "padding": "0"}
+        self._bits = [widgets.ToggleButton(layout=layout) for _ in range(WIDEST)]
+        c = self.controls = {
+            "value": widgets.FloatText(
+                self._start[0],
+                description="Store",
+                style={"description_width": "initial"},
+                layout={"width": "170px"},
+            ),
+            "format": buttons("in", PRESETS, self._start[1]),
+            "exponent_bits": dropdown("or build one: exponent bits", range(2, 9)),
+            "mantissa_bits": dropdown("mantissa bits", range(1, 11)),
+            "saturate": checkbox("Saturate"),
+            **{f"bit {at}": bit for at, bit in enumerate(self._bits)},
+        }
+        self._fields = [widgets.HBox() for _ in range(3)]
+        labels = map(widgets.Label, ("Click a bit: sign", "exponent", "mantissa"))
+        self.control_changed("format")
+        return [
+            row(*(c[name] for name in ("value", "format", "exponent_bits", "mantissa_bits", "saturate"))),
+            row(*(part for pair in zip(labels, self._fields, strict=True) for part in pair)),
+        ]
+
+    @property
+    def format(self) -> Format:
+        return (
+            FORMATS[self["format"]]
+            if self["format"]
+            else Format(self["exponent_bits"], self["mantissa_bits"])
+        )
+
+    @property
+    def _code_point(self) -> int:
+        return sum(bit.value << at for at, bit in enumerate(self._bits[: self.format.bits]))
+
+    def _stored(self) -> float:
+        saturate = self["saturate"] or self.format.specials == "none"
+        return float(cast(torch.tensor(self["value"], dtype=torch.float64), self.format, saturate=saturate))
+
+    def control_changed(self, name: str) -> None:
+        c = self.controls
+        if name.endswith("_bits"):
+            c["format"].value = None
+        format = self.format
+        c["exponent_bits"].value, c["mantissa_bits"].value = format.exponent_bits, format.mantissa_bits
+        if not name.startswith("bit "):
+            code = format.encode(self._stored())
+            for at, bit in enumerate(self._bits):
+                bit.value = bool(code >> at & 1)
+        elif math.isfinite(value := format.decode(self._code_point)):
+            c["value"].value = value
+        for bit in self._bits:
+            bit.description = str(int(bit.value))
+        shown = self._bits[: format.bits][::-1]
+        parts = shown[:1], shown[1 : 1 + format.exponent_bits], shown[1 + format.exponent_bits :]
+        for field, bits in zip(self._fields, parts, strict=True):
+            field.children = bits
+
+    def draw(self) -> Drawing:
+        format, wanted, code = self.format, self["value"], self._code_point
+        stored = format.decode(code)
+        if not math.isfinite(stored):
+            sentence = f"These bits mean {stored}. The largest value of {format} is {format.max:.6g}."
+        else:
+            power = max(math.frexp(stored)[1] - 1, 1 - format.bias) if stored else 1 - format.bias
+            fate = "is stored exactly" if stored == wanted else f"becomes {stored:.9g}"
+            sentence = (
+                f"{wanted:.9g} {fate}, as {stored / 2.0**power:.11g} × 2^{power}. "
+                f"At this size, {format} moves in steps of {2.0**power * format.eps:.6g}."
+            )
+        spelled = format_code(format).replace("Format", "lab.Format")
+        call = (
+            f"lab.cast(torch.tensor({wanted!r}), {spelled}, "
+            f"saturate={self['saturate'] or format.specials == 'none'})"
+        )
+        return Drawing(
+            number_line(format, code, wanted), sentence, f"{format.bits} bits", f"import torch\n\n{call}"
+        )

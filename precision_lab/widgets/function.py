@@ -1,0 +1,55 @@
+"""Controls for a function of your own."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import ipywidgets as widgets
+from plotly.graph_objects import Figure
+
+from .view import Drawing, View, buttons, checkbox, keywords, row, slider
+
+
+class FunctionView(View):
+    def __init__(self, show: Callable[..., tuple[Any, str]], options: Mapping[str, Sequence[Any]]) -> None:
+        super().__init__()
+        parameters = inspect.signature(show).parameters
+        self._show, self._defaults = show, {name: each.default for name, each in parameters.items()}
+        if unknown := options.keys() - parameters.keys():
+            raise TypeError(f"{show.__name__} has no argument {min(unknown)!r}.")
+        self._options = {name: list(values) for name, values in options.items()}
+
+    def _control(self, name: str) -> widgets.Widget:
+        label, default, values = (
+            name.replace("_", " ").capitalize(),
+            self._defaults[name],
+            self._options.get(name),
+        )
+        if values is None:
+            return checkbox(label, default)
+        make = slider if len(values) > 5 and all(isinstance(value, Real) for value in values) else buttons
+        return make(
+            label, [(str(value), value) for value in values], default if default in values else values[0]
+        )
+
+    def build(self) -> list[widgets.Widget]:
+        names = [
+            name
+            for name, default in self._defaults.items()
+            if name in self._options or isinstance(default, bool)
+        ]
+        self.controls = {name: self._control(name) for name in names}
+        return [row(*self.controls.values())]
+
+    def draw(self) -> Drawing:
+        settings = {name: self[name] for name in self.controls}
+        shown, sentence = self._show(**settings)
+        is_figure = isinstance(shown, Figure)
+        self._detail.value = "" if is_figure else shown._repr_html_()
+        spec: dict[str, Any] = (
+            json.loads(shown.to_json()) if is_figure else {"data": [], "layout": {"height": 0}}
+        )
+        spec["layout"]["font"] = spec["layout"].get("font", {}) | {"size": 15}  # for a projector
+        return Drawing(spec, sentence, "", f"{self._show.__name__}({keywords(settings)})[0]")

@@ -1,0 +1,67 @@
+"""The notebooks that come with the package: finding, copying and running them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+from nbformat import NotebookNode
+
+from ..files import save_text
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has them inside the package, and a clone beside it.
+FOLDER = _PACKAGE / "notebooks" if (_PACKAGE / "notebooks").is_dir() else _PACKAGE.parent / "notebooks"
+START = "00_start.ipynb"
+
+
+def lessons() -> list[Path]:
+    return sorted(FOLDER.glob("[0-9]*.ipynb"))
+
+
+def copy_to(folder: Path) -> Iterator[Path]:
+    """Copies those that are not there yet, and yields those that are there and differ."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in sorted(FOLDER.glob("*.ipynb")):
+        target, text = folder / source.name, source.read_text("utf-8")
+        if not (target.exists() or target.is_symlink()):
+            save_text(target, text)
+        elif target.is_file() and target.read_bytes().splitlines() != text.encode().splitlines():
+            yield target
+
+
+def explorer(arguments: str) -> NotebookNode:
+    cell = nbformat.v4.new_code_cell(f"import precision_lab as lab\n\nlab.explore({arguments})")
+    metadata = read(FOLDER / START).metadata | {"title": "precision_lab explorer"}
+    return nbformat.v4.new_notebook(cells=[cell], metadata=metadata)
+
+
+def read(path: Path) -> NotebookNode:
+    return nbformat.read(path, 4)
+
+
+def without_exercises(notebook: NotebookNode) -> NotebookNode:
+    """For a page with no code cells. Code that is itself the subject becomes text."""
+    cells = []
+    for cell in notebook.cells:
+        tags = cell.metadata.get("tags", ())
+        if "show-code" in tags:
+            function = cell.source[cell.source.index("def ") :].partition("\n\n\n")[0]
+            cells.append(nbformat.v4.new_markdown_cell(f"```python\n{function}\n```"))
+        cells += [cell] * ("exercise" not in tags)
+    notebook.cells = cells
+    return notebook
+
+
+def execute(path: Path) -> NotebookNode:
+    """Runs it in a fresh kernel. The widgets' final state is in its metadata."""
+    try:
+        return NotebookClient(read(path), timeout=600, extra_arguments=["--log-level=ERROR"]).execute()
+    except CellExecutionError as error:
+        raise ValueError(f"{path.name} failed with {error.ename}: {error.evalue}") from None
+
+
+def widget_states(notebook: NotebookNode) -> dict[str, NotebookNode]:
+    stored = notebook.metadata.get("widgets", {}).get("application/vnd.jupyter.widget-state+json", {})
+    return {name: model["state"] for name, model in stored.get("state", {}).items()}

@@ -49,7 +49,7 @@ def rows() -> Iterator[list[str]]:
         for case, settings in cases.items():
             start = time.perf_counter()
             result = lab.search(
-                model, batches[: len(SEARCHED)], held_out=batches[len(SEARCHED) :], progress=None, **settings
+                model, batches[: len(SEARCHED)], held_out=batches[len(SEARCHED) :], **settings
             )
             seconds, kl, pinned = time.perf_counter() - start, result.points.kl[0], "pinned" in settings
             if pinned not in measured:

@@ -8,6 +8,7 @@ dependencies:
   - numba
   - pandas
   - safetensors>=0.8
+  - psutil
   - scipy
   - plotly
   - anywidget

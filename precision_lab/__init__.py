@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from .backends import gemm, quantize
 from .checkpoints import check_checkpoint
-from .errors import Unsupported
+from .common.errors import Unsupported
+from .common.files import save_csv
 from .formats import FORMATS, Format, get_format
 from .hardware import GPU, GPUS, TensorCore
 from .loading import load
@@ -69,6 +70,7 @@ __all__ = [
     "read_log",
     "recipe",
     "samples",
+    "save_csv",
     "save_plan",
     "search",
     "studies",

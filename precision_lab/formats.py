@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from .errors import require_choice, require_integer
+from .common.errors import require_choice, require_integer
 
 SPECIALS = ("ieee", "fn", "fnuz", "none")
 

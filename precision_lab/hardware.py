@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import require_choice, require_integer
+from .common.errors import require_choice, require_integer
 from .formats import FP16, FP32, Format, FormatLike, get_format
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from .backends.device import SPLIT_INTERVAL
-from .errors import require_choice
+from .common.display import Displayed
+from .common.errors import require_choice
 from .formats import FORMATS, FP32, Format, FormatLike, get_format
 from .hardware import GPU, GPUS, TensorCore, get_gpu
 from .ops.delayed import DelayedScaler
-from .ops.display import Displayed
 from .ops.problem import check_rotation
 from .ops.scheme import SCHEMES, Scheme, SchemeLike, get_scheme
 from .ops.tensor_core import make_plan

@@ -6,7 +6,7 @@ from importlib.resources import files
 import numpy as np
 import torch
 
-from .errors import require_choice
+from .common.errors import require_choice
 
 DISTRIBUTIONS = (
     "normal",

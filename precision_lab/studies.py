@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from .backends import gemm, quantize
-from .errors import Unsupported, require_choice
+from .common.errors import Unsupported, require_choice
 from .hardware import GPUS
 from .ops.delayed import DelayedScaler
 from .ops.quantize import Quantized

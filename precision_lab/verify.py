@@ -15,7 +15,7 @@ from . import samples
 from .backends import gemm, quantize
 from .backends.device import SPLIT_INTERVAL, attached_gpu
 from .backends.te import library
-from .errors import Unsupported
+from .common.errors import Unsupported
 from .formats import FORMATS, FP32
 from .kernels import ROUNDINGS, driver_name
 from .ops.cast import cast

@@ -1,5 +1,6 @@
 """A real JupyterLab in headless Chromium, for the browser tests and the repaint benchmark."""
 
+import json
 import os
 import secrets
 import shutil
@@ -12,51 +13,70 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+LAB_SETTINGS = {
+    "expose_app_in_browser": True,
+    "news_url": None,
+    "extension_manager": "readonly",
+    "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+}
 PLOT = ".plab .js-plotly-plot:visible"
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @contextmanager
-def jupyter_lab(notebook="explore.ipynb", size=(1366, 1000), **environment):
-    """The page, with a copy of the notebook open and its kernel idle."""
+def browser_page(size=(1366, 1000)):
     from playwright.sync_api import sync_playwright
 
-    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        shutil.copy(NOTEBOOKS / notebook, folder)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        page = browser.new_page(viewport={"width": size[0], "height": size[1]})
+        page.set_default_timeout(int(os.environ.get("T", 90_000)))
+        yield page
+        browser.close()
+
+
+@contextmanager
+def served(*arguments, **environment):
+    """Runs a `precision-lab` command that starts a server, and gives a function from path to address."""
+    with tempfile.TemporaryDirectory() as folder:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         token = secrets.token_hex()
-        private = {name: f"{folder}/.{name}" for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR")}
-        options = [
-            f"--port={port}",
-            "--LabApp.expose_app_in_browser=True",
-            "--LabApp.news_url=None",
-            "--LabApp.extension_manager=readonly",
-            "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        ]
+        private = dict.fromkeys(("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR"), folder)
+        Path(folder, "jupyter_lab_config.json").write_text(json.dumps({"LabApp": LAB_SETTINGS}))
         server = subprocess.Popen(
-            [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", *options],
+            [sys.executable, "-m", "precision_lab", *arguments, "--no-browser", f"--port={port}"],
             cwd=folder,
             env=os.environ | private | {"JUPYTER_TOKEN": token} | environment,
             stderr=subprocess.DEVNULL,
         )
         try:
             _wait_for_port(port)
-            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-            page = browser.new_page(viewport={"width": size[0], "height": size[1]})
-            page.set_default_timeout(90_000)
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/{notebook}?token={token}")
-            page.wait_for_function(
-                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-            )
-            page.add_style_tag(content=".Toastify { display: none }")
-            yield page
-            browser.close()
+            yield lambda path: f"http://127.0.0.1:{port}/{path}?token={token}"
         finally:
             server.terminate()
             server.wait()
+
+
+@contextmanager
+def jupyter_lab(notebook="explore.ipynb", size=(1366, 1000), **environment):
+    """The page, with a copy of the notebook open and its kernel idle."""
+    with served("lab", **environment) as address, browser_page(size) as page:
+        page.goto(address(f"lab/tree/{notebook}"))
+        wait_for_kernel(page, notebook)
+        page.add_style_tag(content=".Toastify { display: none }")
+        yield page
+
+
+def wait_for_kernel(page, notebook):
+    page.wait_for_function(
+        """name => {
+            const context = window.jupyterapp?.shell.currentWidget?.sessionContext;
+            return context?.path === name && context.session?.kernel?.status === "idle";
+        }""",
+        arg=notebook,
+    )
 
 
 def _wait_for_port(port):
@@ -65,7 +85,7 @@ def _wait_for_port(port):
             if probe.connect_ex(("127.0.0.1", port)) == 0:
                 return
         time.sleep(0.1)
-    raise TimeoutError("JupyterLab did not start")
+    raise TimeoutError("The server did not start")
 
 
 def command(page, name, **arguments):

@@ -62,6 +62,7 @@ def audit(
         findings += [*zero_scales(experiments), *blame(experiments)]
         if experiments.outcomes:
             findings += rounded_before_the_call(experiments)
+    experiments.progress.clear()
     findings.sort(key=lambda finding: -min(finding.evidence.get("error_alone", 1), 1))
     recorder.unshadowed.update((op_name(op), op.place.source) for op in experiments.shadow.not_wide)
     steps = [

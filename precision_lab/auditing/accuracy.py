@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..common.display import aligned
 from ..formats import FP32, FormatLike, get_format
-from ..ops.display import aligned
 from ..ops.inputs import map_tensors
 from .findings import amount
 from .outcomes import distance

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ..ops.display import percent
+from ..common.display import percent
 from . import aten
 from .experiments import Errors, Experiments
 from .findings import op_name

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from itertools import count
 
 import numpy as np
 import torch
 
+from ..common.memory import require_memory
+from ..common.progress import Progress
 from .outcomes import Outcome, Part, meaningful
 from .replay import Replay, Setting, last_uses
 from .sites import Site
@@ -59,6 +62,7 @@ class Experiments:
     def __init__(self, ops: list[Op], sites: list[Site], outcomes: list[Outcome]) -> None:
         self.ops, self.sites, self.outcomes = ops, sites, outcomes
         self.trace, self._dying = Trace(), last_uses(ops)
+        self.progress, self._replays = Progress("audit: experiment"), count(1)
         self.exact_samples: dict[Op, list[torch.Tensor]] = {}
         work = sum(OP_COST + sum(ref.shape.numel() for ref in (*op.reads, *op.targets)) for op in ops)
         self.is_cheap, self._quick = work < CHEAP, False
@@ -68,6 +72,7 @@ class Experiments:
             self.trace.add(op, op.samples, self.exact_samples[op])
             op.samples = []
 
+        require_memory("The float64 shadow of this call", self._peak_bytes())
         self.shadow = Replay(ops, self._dying, Setting())
         values, starts = self._collect(self.shadow, watch, choosing=True)
         real = {}
@@ -80,6 +85,16 @@ class Experiments:
         self.real = {outcome: outcome.error(real[outcome]) for outcome in self.outcomes}
         # float32 has no more range than bf16, so it can stand in only where nothing has overflowed.
         self._quick = not self.is_cheap and all(map(math.isfinite, self.real.values()))
+
+    def _peak_bytes(self) -> int:
+        held, size, peak = set[Storage](), 0, 0
+        for op in self.ops:
+            made = {ref.storage for ref in op.targets if ref.storage.device.type == "cpu"} - held
+            held |= made
+            size += sum(storage.numel for storage in made)
+            peak = max(peak, size)
+            size -= sum(storage.numel for storage in self._dying.get(op, ()) if storage in held)
+        return 8 * peak
 
     @staticmethod
     def samples(replay: Replay, op: Op) -> list[torch.Tensor]:
@@ -116,6 +131,7 @@ class Experiments:
         return {o: np.concatenate([values[part] for part in o.parts]) for o in self.outcomes}, starts
 
     def run(self, setting: Setting, after: Watcher | None = None, before: Watcher | None = None) -> Errors:
+        self.progress(next(self._replays))
         setting.quick = self._quick and not setting.range_only
         values, _ = self._collect(Replay(self.ops, self._dying, setting), after, before)
         return {outcome: outcome.error(got) for outcome, got in values.items()}

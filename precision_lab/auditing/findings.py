@@ -4,7 +4,7 @@ import linecache
 import math
 from dataclasses import dataclass, field
 
-from ..ops.display import percent
+from ..common.display import percent
 from . import aten
 from .outcomes import Outcome
 from .places import pattern

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..files import save_text
+from ..common.files import save_text
 from .findings import Finding, amount
 from .outcomes import LIMIT
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..errors import Unsupported, require_choice
+from ..common.errors import Unsupported, require_choice
 from ..formats import FormatLike
 from ..hardware import GPU
 from ..ops.gemm import Gemm, emulate_gemm

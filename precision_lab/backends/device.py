@@ -2,7 +2,7 @@
 
 import torch
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..hardware import GPU, GPUS
 from ..ops.problem import Problem
 

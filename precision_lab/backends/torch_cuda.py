@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.nn.functional import pad
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..formats import BF16, E4M3, E5M2, FP16, FP32, TF32, Format
 from ..ops.fp32 import matmul_flags
 from ..ops.gemm import Gemm, round_output

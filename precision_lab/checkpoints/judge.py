@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..backends import quantize
+from ..common.display import percent
 from ..loading import Tensors
 from ..ops.delayed import DelayedScaler
-from ..ops.display import percent
 from ..ops.scheme import Scheme
 from .layers import Layer, Weight
 from .state import Slot

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
-from ..ops.display import Displayed
+from ..common.display import Displayed
 from .judge import Finding
 
 if TYPE_CHECKING:

@@ -11,6 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ..common.errors import require_integer
+
 
 def _server(arguments: list[str], folder: Path) -> int:
     child = subprocess.Popen([sys.executable, "-m", *arguments], cwd=folder)
@@ -21,6 +23,8 @@ def _server(arguments: list[str], folder: Path) -> int:
 
 
 def _listening(options: argparse.Namespace) -> list[str]:
+    if options.port is not None:
+        require_integer("--port", options.port, 1, 65535)
     return [f"--port={options.port}"] * (options.port is not None) + ["--no-browser"] * options.no_browser
 
 

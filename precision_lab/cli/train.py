@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import require_integer
+from ..common.errors import require_integer
 from ..formats import FORMATS
 from ..models.optimizer import Updates
 from ..models.train import LOG_VERSION, STEPS, Row, train_steps

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..files import save_text
-from ..ops.display import aligned
+from ..common.display import aligned
+from ..common.files import save_text
 from ..verify import REPORT_VERSION, Report, verify
 
 

@@ -47,7 +47,7 @@ def magnitudes(q: Quantized) -> Figure:
 
 def block_map(q: Quantized, show: str = "error") -> Figure:
     """A map of the tensor's "error", "scale", "flushed" share or "magnitude"."""
-    return Figure(alone(tensor.map_panel(q, show, {})))
+    return Figure(alone(tensor.map_panel(q, show, {"x": 1}))).update_layout(margin_r=80)
 
 
 def compare_schemes(table: pd.DataFrame) -> Figure:

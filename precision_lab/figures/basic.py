@@ -20,19 +20,27 @@ def bars_panel(values: pd.Series, title: str, unit: str, percent: bool, limit: f
     labels = [
         f" {100 * value:.3g}%" if percent and math.isfinite(value) else f" {value:.4g}" for value in values
     ]
-    bars = {
+    bars: Spec = {
         "type": "bar",
         "orientation": "h",
         "x": [value if math.isfinite(value) else right for value in map(float, values)],
         "y": list(range(len(values))),
-        "text": labels,
-        "textposition": "outside",
-        "hoverinfo": "text",
+        "hoverinfo": "skip",
         "marker": {
             "color": [SERIES[4 if limit is not None and not value <= limit else 0][0] for value in values]
         },
         "showlegend": False,
     }
+    ends = [max(end, 0) for end in bars["x"]]
+    clear_of_the_limit = [limit if limit and 0 < limit - end < right / 8 else end for end in ends]
+    text = {
+        "type": "scatter",
+        "mode": "text",
+        "text": labels,
+        "textposition": "middle right",
+        "x": clear_of_the_limit,
+    }
+    traces = [bars, {key: bars[key] for key in ("y", "hoverinfo", "showlegend")} | text]
     names = [f"{plain_text(str(name))} " for name in values.index]
     y = {"tickvals": bars["y"], "ticktext": names, "range": [len(values) - 0.4, -0.9], "showgrid": False}
     x = {
@@ -40,7 +48,7 @@ def bars_panel(values: pd.Series, title: str, unit: str, percent: bool, limit: f
         **_axis(unit, percent, False),
     }
     if limit is None:
-        return Panel(plain_text(title), [bars], x, y)
+        return Panel(plain_text(title), traces, x, y)
     line = {
         "type": "line",
         "x0": limit,
@@ -48,7 +56,7 @@ def bars_panel(values: pd.Series, title: str, unit: str, percent: bool, limit: f
         "layer": "above",
         "line": {"color": TEXT, "dash": "dash"},
     }
-    return Panel(plain_text(title), [bars], x, y, [line], [{"text": " limit", "x": limit, "xanchor": "left"}])
+    return Panel(plain_text(title), traces, x, y, [line], [{"text": " limit", "x": limit, "xanchor": "left"}])
 
 
 def curves_panel(table: pd.DataFrame, title: str, unit: str, percent: bool, log: str) -> Panel:

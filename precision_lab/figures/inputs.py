@@ -2,7 +2,7 @@
 
 import math
 
-from ..ops.display import percent
+from ..common.display import percent
 from ..ops.inputs import CastInputs
 from .style import CLIPPED, ROUNDED, TEXT, Panel, Spec, alone, axis_title, plain_text
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ..errors import require_choice
+from ..common.errors import require_choice
 from ..models.compare import Comparison
 from .style import (
     CLEAR,

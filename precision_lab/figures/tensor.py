@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .. import studies
-from ..ops.display import percent
+from ..common.display import percent
 from ..ops.quantize import Quantized
 from .style import (
     CLIPPED,
@@ -100,7 +100,7 @@ def magnitudes_panel(q: Quantized) -> Panel:
         f"Magnitudes against {plain_text(format.name)}'s range",
         [bars],
         {"range": [low, high], **log2_ticks(low, high), **axis_title(caption)},
-        {"type": "log", "range": [-0.3, decades * 1.1], "dtick": 1 + (decades > 4), **axis_title("values")},
+        {"type": "log", "range": [-0.3, decades * 1.22], "dtick": 1 + (decades > 4), **axis_title("values")},
         shapes,
         labels,
     )

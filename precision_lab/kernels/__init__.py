@@ -16,6 +16,7 @@ from . import arithmetic
 from .accumulation import Step
 from .arithmetic import Grid, ScaleRule
 from .layout import Operand, as_stored, batch_pairs, empty_like
+from .pieces import in_pieces, is_long, matrix_of
 
 ROUNDINGS = {
     "nearest_even": (arithmetic.NEAREST_EVEN, 0.0),
@@ -89,7 +90,7 @@ def seed_key(seed: int | None) -> tuple[int, int]:
 
 
 def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
-    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16, torch.float64))
+    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16, torch.float64), 4)
     out = empty_like(x, torch.float64 if x.dtype == torch.float64 else torch.float32)
     if x.numel():
         _driver(x, "cast").cast(
@@ -105,7 +106,7 @@ def quantize(
 
     -1 in `block` is a whole axis.
     """
-    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16))
+    x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16), 6)
     height, width = block[::-1] if transposed else block
     height = max(layout.rows, 1) if height == -1 else height
     width = max(layout.columns, 1) if width == -1 else width
@@ -129,8 +130,20 @@ def quantize(
 
 def narrow_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, grid: Grid) -> None:
     """Adds a @ b to `out` one product at a time, rounding to the grid after each. All are float32."""
-    if out.numel() and a.shape[-1]:
+    if is_long(out, a.shape[-1]):
+        b = b.contiguous()
+        for i, j, rows, part in in_pieces(a, b, out):
+            narrow_matmul(matrix_of(a, i)[rows], matrix_of(b, j), part, grid)
+    elif out.numel() and a.shape[-1]:
         _driver(out, "matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)
+
+
+def _part(x: Operand, number: int, rows: slice) -> Operand:
+    elements = matrix_of(x.elements, number)[rows]
+    scales = None if x.scales is None else matrix_of(x.scales, number)[rows]
+    return x._replace(
+        elements=elements if elements.T.is_contiguous() else elements.contiguous(), scales=scales
+    )
 
 
 def tensor_core_product(a: Operand, b: Operand, start: torch.Tensor, step: Step, grid: Grid) -> torch.Tensor:
@@ -138,6 +151,10 @@ def tensor_core_product(a: Operand, b: Operand, start: torch.Tensor, step: Step,
     m, n = start.shape[-2:]
     if n < 16 and n < m:  # lanes run along N, and the arithmetic is symmetric
         return tensor_core_product(b, a, start.mT.contiguous(), step, grid).mT.contiguous()
+    if is_long(start, a.elements.shape[-1]):
+        for i, j, rows, part in in_pieces(a.elements, b.elements, start):
+            part.copy_(tensor_core_product(_part(a, i, rows), _part(b, j, slice(None)), part, step, grid))
+        return start
     _driver(start, "tensor_core").product(a, b, start, batch_pairs(a.elements, b.elements), step, grid)
     return start
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..common.memory import require_memory
 from .recycling import allocate
 
 Pair = tuple[int, int]
@@ -42,8 +43,16 @@ class Operand(NamedTuple):
         return (rows, k, 1) if self.elements.is_contiguous() else (rows, 1, rows)
 
 
-def as_stored(x: torch.Tensor, dtypes: tuple[torch.dtype, ...]) -> tuple[torch.Tensor, Layout, bool]:
-    """x, dense and in one of these dtypes or float32; its layout; and whether it lies transposed."""
+def as_stored(
+    x: torch.Tensor, dtypes: tuple[torch.dtype, ...], result_bytes: int
+) -> tuple[torch.Tensor, Layout, bool]:
+    """x, dense and in one of these dtypes or float32; its layout; and whether it lies transposed.
+
+    `result_bytes` is what the caller will allocate for each value.
+    """
+    if (count := x.numel()) > 1 << 24:
+        copied = x.dtype not in dtypes or not (x.is_contiguous() or (x.dim() == 2 and x.T.is_contiguous()))
+        require_memory(f"Rounding {count:,} values", count * (result_bytes + 4 * copied), x.device)
     if x.dtype not in dtypes:
         x = x.float()
     shape = x.shape

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from ..ops.display import Displayed
+from ..common.display import Displayed
+from ..common.memory import require_memory
 from .entries import Entries, Entry, Skipped
 from .files import read_path
 from .scales import with_scales
@@ -32,7 +33,9 @@ class Tensors(Displayed, Mapping[str, torch.Tensor]):
         self.skipped = {name: entry.reason for name, entry in found.items() if isinstance(entry, Skipped)}
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._entries[name].read()
+        entry = self._entries[name]
+        require_memory(f"Reading {name}", math.prod(entry.shape) * entry.dtype.itemsize)
+        return entry.read()
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries  # Mapping's own would read the tensor

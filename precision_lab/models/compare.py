@@ -10,7 +10,8 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ..ops.display import Displayed, percent
+from ..common.display import Displayed, percent
+from ..common.progress import Progress
 from ..recipes import Recipe
 from .emulate import Emulation, emulate
 from .plan import PlanLike
@@ -115,7 +116,7 @@ def compare(
     A batch is a mapping of keyword arguments, a tuple of arguments, or a tensor. The loss is the output's
     `loss`, or else `loss_fn(output, batch)`, in which case only a tuple's first item goes to the model.
     A model in a narrower dtype is copied to float32. Delayed scales are warmed up on the first batch.
-    `progress(done, total)` is called after each pass.
+    `progress(done, total)` is called after each pass, in place of the default bar.
     """
     batches, subject = as_batches(batches), Subject.of(model, loss_fn)
     modules = {name for name, _ in model.named_modules()}
@@ -123,7 +124,7 @@ def compare(
         raise ValueError("This mapping looks like one plan, not like named recipes. Pass [plan].")
     plans = {YARDSTICK: YARDSTICK, **_named(recipes)}
     runs = {name: emulate(subject.model, plan, backend) for name, plan in plans.items()}
-    overall, by_layer = [], []
+    overall, by_layer, progress = [], [], progress or Progress("compare")
     for number, batch in enumerate(batches):
         loss, logits, gradients = subject.step(batch, None)
         for name, run in runs.items():
@@ -142,8 +143,7 @@ def compare(
             overall.append(
                 {"recipe": name, **change, **_gradient_metrics(torch.stack([*products.values()]).sum(0))}
             )
-            if progress:
-                progress(len(overall), len(batches) * len(runs))
+            progress(len(overall), len(batches) * len(runs))
 
     summary = _with_error_bars(overall, ["recipe"])
     for metric in "kl", "grad_error":

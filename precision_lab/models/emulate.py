@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import nn
 
 from ..backends import BACKENDS
-from ..errors import require_choice, require_integer
+from ..common.display import Displayed, percent
+from ..common.errors import require_choice, require_integer
 from ..kernels.recycling import keep_recycling
-from ..ops.display import Displayed, percent
 from ..ops.inputs import cast_inputs, map_tensors
 from ..ops.quantize import Quantized
 from ..recipes import OPERANDS, Delayed

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..files import save_text
+from ..common.files import save_text
 from ..recipes import RECIPES, Delayed, Recipe, RecipeLike, recipe
 
 PLAN_VERSION = 1

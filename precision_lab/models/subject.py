@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..common.memory import require_memory
 from ..ops.inputs import cast_inputs, map_tensors
 from .emulate import Emulation
 
@@ -30,6 +31,10 @@ class Subject:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
+        values = sum(p.numel() for p in model.parameters() if p.is_cpu)
+        require_memory(
+            "Two sets of this model's gradients" + " and a copy in float32" * widen, 4 * values * (2 + widen)
+        )
         return cls(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
 
     @contextmanager

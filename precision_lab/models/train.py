@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..errors import require_integer
+from ..common.errors import require_integer
+from ..common.progress import Progress
 from ..recipes import RecipeLike, recipe
 from . import records
 from .emulate import emulate
@@ -108,7 +109,11 @@ def train(
     import pandas
 
     history = side_by_side(recipes, steps, seed, Updates(**updates), noise_seeds, device)
-    return pandas.DataFrame([row for rows in history for row in rows])
+    log, progress = [], Progress("train")
+    for done, rows in enumerate(history, 1):
+        log += rows
+        progress(done, steps)
+    return pandas.DataFrame(log)
 
 
 def read_log(path: str | Path) -> "pandas.DataFrame":
@@ -116,7 +121,9 @@ def read_log(path: str | Path) -> "pandas.DataFrame":
     import pandas
 
     try:
-        header, *rows = map(json.loads, Path(path).read_bytes().rpartition(b"\n")[0].splitlines())
+        text = Path(path).expanduser().read_text("utf-8-sig")
+        whole = text if text.rstrip().endswith("}") else text.rpartition("\n")[0]  # a row may be half written
+        header, *rows = map(json.loads, filter(str.strip, whole.splitlines()))
     except ValueError as error:
         raise ValueError(f"{path} is not a training log: {error}") from None
     if not isinstance(header, dict) or header.get("version") != LOG_VERSION:

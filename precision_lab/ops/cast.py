@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import kernels
-from ..errors import require_choice, require_integer
+from ..common.errors import require_choice, require_integer
 from ..formats import Format, FormatLike, get_format
 from .tracing import traced
 

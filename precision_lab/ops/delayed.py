@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import require_choice, require_integer
+from ..common.display import Displayed
+from ..common.errors import require_choice, require_integer
 from ..formats import Format, FormatLike
 from ..kernels import ScaleRule
 from ..kernels.arithmetic import FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL
-from .display import Displayed
 from .quantize import Quantized, quantize_by_rule
 from .scheme import Scheme, reciprocal
 

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from .. import kernels
+from ..common.display import Displayed, percent
 from ..formats import Format
 from ..kernels import arithmetic
 from .cast import cast
-from .display import Displayed, percent
 
 CHANGED = "The input has been changed in place since it was quantised. Quantise it again."
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from .. import kernels
-from ..errors import require_integer
+from ..common.display import Displayed
+from ..common.errors import require_integer
 from ..kernels import accumulation
 from ..kernels.layout import Operand
-from .display import Displayed
 from .explain import flat_index
 from .problem import Problem
 from .tensor_core import final_scale, make_plan, operands, starting_sum

@@ -8,9 +8,10 @@ from functools import cached_property, partial
 import torch
 
 from .. import kernels
+from ..common.display import Displayed, percent
+from ..common.memory import require_memory
 from ..formats import FP32, Format
 from .cast import cast, resolve_saturate
-from .display import Displayed, percent
 from .explain_step import StepExplanation, explain_step
 from .fp32 import fp32_matmul
 from .problem import Problem
@@ -100,6 +101,8 @@ class Gemm(Displayed):
 
     @cached_property
     def stats(self) -> GemmStats:
+        size = 8 * (self._problem.a.numel() + self._problem.b.numel()) + 48 * self._output.numel()
+        require_memory("This product's statistics", size, self._output.device)
         left, right = self.inputs
         stages = [
             self.exact,
@@ -161,6 +164,8 @@ def emulate_gemm(problem: Problem) -> Gemm:
         run, kernel = partial(tensor_core_product, problem, plan), plan.description
     elif problem.accumulate != FP32:
         kernel = f"a sum that is rounded to {problem.accumulate} after every product"
+    operands, results = problem.a.numel() + problem.b.numel(), math.prod(problem.shape)
+    require_memory("This product", 10 * operands + 8 * results, problem.a.device)
     problem.snapshot()
     total = run()
     return Gemm("emulated", kernel, problem, round_output(total, problem.out), total.detach, run)

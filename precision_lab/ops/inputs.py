@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ..common.display import Displayed, percent
 from ..formats import Format, FormatLike, get_format
 from .cast import cast
-from .display import Displayed, percent
 from .stats import amax, norm, relative
 
 if TYPE_CHECKING:

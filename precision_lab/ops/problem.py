@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..errors import require_integer
+from ..common.errors import require_integer
 from ..formats import E5M2, FormatLike, get_format
 from ..hardware import GPU, get_gpu
 from ..kernels.layout import copy_of

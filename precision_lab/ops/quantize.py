@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from .. import kernels
+from ..common.display import Displayed
+from ..common.memory import require_memory
 from ..formats import BF16
 from ..kernels import arithmetic
 from .cast import cast, require_float_tensor, resolve_seed
-from .display import Displayed
 from .explain import CHANGED, Explanation, explain
 from .hadamard import rotate
 from .scheme import Scheme
@@ -121,6 +122,8 @@ def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, s
     x = require_float_tensor(x)
     if x.requires_grad:
         x = x.detach()
+    if scheme.hadamard or x.dtype == torch.float64:
+        require_memory(f"Quantising {x.numel():,} values", 12 * x.numel(), x.device)
     if x.dtype == torch.float64:
         x = _narrow_float64(x, scheme)
     elif x.dtype == torch.bfloat16 and scheme.block is not None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import kernels
-from ..errors import require_choice, require_integer
+from ..common.errors import require_choice, require_integer
 from ..formats import FORMATS, Format, FormatLike, format_code, get_format
 from ..kernels import arithmetic
 from .cast import resolve_saturate

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ..common.display import Displayed, percent
 from ..kernels import Totals
-from .display import Displayed, percent
 
 
 def amax(x: torch.Tensor) -> float:

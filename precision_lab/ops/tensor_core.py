@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from .. import kernels
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..formats import E4M3, FP16, FP32, Format
 from ..hardware import GPU, TensorCore
 from ..kernels.accumulation import Step

@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..errors import Unsupported, require_choice
+from ..common.display import percent
+from ..common.errors import Unsupported, require_choice
+from ..common.progress import Progress
 from ..hardware import GPU, get_gpu
 from ..models.compare import compare
 from ..models.plan import Plan
 from ..models.subject import LossFunction, Subject, as_batches
-from ..ops.display import percent, print_progress
 from ..recipes import Notice, Recipe, RecipeLike, recipe
 from .assignment import FUSED, Assignment, relative_time, side_multiple, units_of
 from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search
@@ -127,7 +128,7 @@ def search(
     held_out: Iterable[Any] | None = None,
     loss_fn: LossFunction | None = None,
     gradient_weight: float = 0.2,
-    progress: Callable[[int, int], object] | None = print_progress,
+    progress: Callable[[int, int], object] | None = None,
 ) -> Search:
     """The candidate for each linear layer that keeps the model closest to float32 within a budget.
 
@@ -154,11 +155,11 @@ def search(
     offered = _candidates(candidates, gpu, notes)
     recipes = _by_name([*offered, *(_runnable(each, gpu) for each in pins.recipes.values())])
     narrowest = [each.name for each in offered if relative_time(each) == min(map(relative_time, offered))]
-    steps = iter(range(1, (total := len(batches) + len(FRONTIER) + 3) + 1))
+    total = len(batches) + len(FRONTIER) + 3
+    steps, report = iter(range(1, total + 1)), progress or Progress("search")
 
     def advance() -> None:
-        if progress:
-            progress(next(steps), total)
+        report(next(steps), total)
 
     rows = []
     for seed, batch in enumerate(batches):
@@ -185,7 +186,9 @@ def search(
     rival_time = problem.total(problem.time, chosen)
     result.add(ENDS, problem.choice(problem.first_and_last(rival_time)))
     advance()
-    row = compare(subject.model, result._held_out, [result.plan], loss_fn).summary.iloc[-1]
+    row = compare(
+        subject.model, result._held_out, [result.plan], loss_fn, progress=lambda *_: None
+    ).summary.iloc[-1]
     result.verified = row.to_dict()
     advance()
     slowest, fastest = (problem.total(problem.time, problem.best(by)) for by in (problem.harm, problem.time))

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..common.display import Displayed, percent
 from ..models.emulate import emulate
 from ..models.plan import Plan, PlanLike
 from ..models.subject import Subject, kl_divergence
-from ..ops.display import Displayed, percent
 from ..recipes import RECIPES, Recipe
 from .assignment import Choice, relative_time
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..errors import require_choice
+from ..common.errors import require_choice
 from ..models.plan import PlanLike
 from . import megatron, pytorch, te, torchao
 from .importing import import_recipe

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..ops.scheme import Scheme, get_scheme
 from ..recipes import OPERANDS, RECIPES, Cast, Delayed, Product, Recipe
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import Unsupported
+from ..common.errors import Unsupported
 from ..models.plan import Plan, PlanLike, matches
 from ..recipes import RECIPES, Cast, Delayed, Recipe, _describe
 from .importing import MX_RULES, settings

@@ -10,7 +10,7 @@ import torch
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from ..errors import require_choice
+from ..common.errors import require_choice
 from ..loading import load
 from ..models.compare import Comparison
 from ..models.train import DEFAULT_RECIPES, STEPS

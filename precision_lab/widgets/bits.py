@@ -6,6 +6,7 @@ import ipywidgets as widgets
 import torch
 
 from ..figures.number_line import number_line
+from ..figures.style import power_of_two
 from ..formats import FORMATS, Format, format_code
 from ..ops.cast import cast
 from .view import Drawing, View, buttons, checkbox, dropdown, row
@@ -39,8 +40,8 @@ class NumberLine(View):
         labels = map(widgets.Label, ("Click a bit: sign", "exponent", "mantissa"))
         self.control_changed("format")
         return [
-            row(*(c[name] for name in ("value", "format", "exponent_bits", "mantissa_bits", "saturate"))),
-            row(*(part for pair in zip(labels, self._fields, strict=True) for part in pair)),
+            row(*(c[name] for name in ("value", "format", "exponent_bits", "mantissa_bits"))),
+            row(*(part for pair in zip(labels, self._fields, strict=True) for part in pair), c["saturate"]),
         ]
 
     @property
@@ -87,7 +88,7 @@ class NumberLine(View):
             power = max(math.frexp(stored)[1] - 1, 1 - format.bias) if stored else 1 - format.bias
             fate = "is stored exactly" if stored == wanted else f"becomes {stored:.9g}"
             sentence = (
-                f"{wanted:.9g} {fate}, as {stored / 2.0**power:.11g} × 2^{power}. "
+                f"{wanted:.9g} {fate}, as {stored / 2.0**power:.11g} × {power_of_two(power)}. "
                 f"At this size, {format} moves in steps of {2.0**power * format.eps:.6g}."
             )
         spelled = format_code(format).replace("Format", "lab.Format")

@@ -4,9 +4,9 @@ import ipywidgets as widgets
 import pandas as pd
 
 from .. import studies
+from ..common.display import percent
 from ..figures.delayed import steps
 from ..ops.delayed import ALGORITHMS, DelayedScaler
-from ..ops.display import percent
 from .sources import Source
 from .view import Drawing, View, badge, buttons, checkbox, dropdown, keywords, row, slider
 

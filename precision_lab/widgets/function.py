@@ -9,10 +9,12 @@ from typing import Any
 import ipywidgets as widgets
 from plotly.graph_objects import Figure
 
-from .view import Drawing, View, buttons, checkbox, keywords, row, slider
+from .view import Drawing, View, buttons, checkbox, row, slider
 
 
 class FunctionView(View):
+    gives_code = False  # the cell above is its code
+
     def __init__(self, show: Callable[..., tuple[Any, str]], options: Mapping[str, Sequence[Any]]) -> None:
         super().__init__()
         parameters = inspect.signature(show).parameters
@@ -52,4 +54,4 @@ class FunctionView(View):
             json.loads(shown.to_json()) if is_figure else {"data": [], "layout": {"height": 0}}
         )
         spec["layout"]["font"] = spec["layout"].get("font", {}) | {"size": 15}  # for a projector
-        return Drawing(spec, sentence, "", f"{self._show.__name__}({keywords(settings)})[0]")
+        return Drawing(spec, sentence, "", "")

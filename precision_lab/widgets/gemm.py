@@ -9,11 +9,11 @@ import torch
 
 from .. import studies
 from ..backends import device, gemm
-from ..errors import Unsupported
+from ..common.display import percent
+from ..common.errors import Unsupported
 from ..figures.gemm import overview
 from ..formats import get_format
 from ..hardware import GPUS
-from ..ops.display import percent
 from ..ops.scheme import SCHEMES, get_scheme
 from ..ops.tensor_core import can_run
 from .sources import Source, synthetic_sources

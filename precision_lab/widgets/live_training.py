@@ -9,10 +9,10 @@ import ipywidgets as widgets
 import pandas as pd
 import torch
 
+from ..common.display import percent
 from ..figures.models import training_curves
 from ..models.optimizer import Updates
 from ..models.train import Row, side_by_side
-from ..ops.display import percent
 from ..recipes import RECIPES, RecipeLike, recipe
 from .view import Drawing, View, badge, checkbox, dropdown, keywords, row
 

@@ -24,12 +24,12 @@ class Opener(widgets.VBox):
         # Jupyter's server drops a larger message.
         self.upload = widgets.FileUpload(description="Upload, to 10 MB", layout={"width": "auto"})
         self.status = widgets.HTML()
-        self.path.observe(lambda _: self.open(), "value")
+        self.path.observe(lambda _: self.open_path(), "value")
         self.upload.observe(self._uploaded, "value")
-        button.on_click(lambda _: self.open())
+        button.on_click(lambda _: self.open_path())
         super().__init__([row(self.path, button, self.upload, self.status)])
 
-    def open(self) -> None:
+    def open_path(self) -> None:
         if path := self.path.value.strip().strip("\"'"):  # "Copy as path" adds quotes
             self._try(lambda: self._show(load(path), path))
 

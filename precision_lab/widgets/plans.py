@@ -4,9 +4,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from ..common.display import percent
 from ..figures.plans import frontier_panel, layer_grid, plan_panel
 from ..figures.style import compose
-from ..ops.display import percent
 from ..planning.result import EDITED, Search
 from ..recipes import Recipe
 from .view import Drawing, View, buttons, dropdown, row

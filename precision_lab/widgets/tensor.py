@@ -7,11 +7,11 @@ import pandas as pd
 
 from .. import studies
 from ..backends import quantize
+from ..common.display import percent
 from ..figures.style import power_of_two
 from ..figures.tensor import MAP_TITLES, overview
 from ..formats import FORMATS
 from ..kernels import ROUNDINGS
-from ..ops.display import percent
 from ..ops.quantize import Quantized
 from ..ops.scheme import SCALE_RULES, SCHEMES, Scheme, get_scheme, scheme_code, scheme_name
 from .sources import Source

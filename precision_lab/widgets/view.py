@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ipywidgets as widgets
 import torch
 
-from ..errors import Unsupported, require_choice
+from ..common.errors import Unsupported, require_choice
 from ..figures.style import Spec
 from ..kernels import driver_name
 from .plot import Plot, assets
@@ -83,6 +83,8 @@ def dispose(widget: Any) -> None:
 class View(widgets.VBox):
     """A subclass lays out its controls in `build` and reads them in `draw`."""
 
+    gives_code = True
+
     def __init__(self) -> None:
         super().__init__()
         self.controls: dict[str, Any] = {}
@@ -129,7 +131,7 @@ class View(widgets.VBox):
                     control.observe(partial(self._changed, name), "value")
                 self.refresh()
                 code = widgets.Accordion([self._code], titles=["Code for this view"])
-                self.children = [*rows, self._status, self._plot, self._detail, code]
+                self.children = [*rows, self._status, self._plot, self._detail, *[code] * self.gives_code]
 
     def stand_alone(self) -> None:
         """Starts a view that is shown outside the explorer's tabs."""

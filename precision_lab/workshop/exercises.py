@@ -7,10 +7,10 @@ import torch
 
 from .. import samples, studies
 from ..backends import gemm, quantize
+from ..common.display import percent
 from ..formats import Format
 from ..ops.cast import cast
 from ..ops.delayed import DelayedScaler
-from ..ops.display import percent
 from ..ops.scheme import Scheme
 from . import specimens
 from .specimens import error, seeded
@@ -116,7 +116,7 @@ def prepare(function: Callable[..., dict[str, torch.Tensor]]) -> Verdict:
 
 @_exercise(
     "Look up the preset only where no dtype was given.",
-    "The presets below 16 bits still hold tensors in bf16.",
+    "Check each entry of the table against its own name.",
 )
 def resolve(function: Callable[..., torch.dtype]) -> Verdict:
     cases = {

@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 from nbformat import NotebookNode
 
-from ..files import save_text
+from ..common.files import save_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a clone beside it.

@@ -10,7 +10,7 @@ from typing import Any
 from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
-from ..files import save_text
+from ..common.files import save_text
 from .notebooks import execute, widget_states
 
 _STYLE = """

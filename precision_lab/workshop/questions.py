@@ -10,15 +10,15 @@ QUESTIONS = {
         },
     ),
     "updates": (
-        "The weight is 1.0 and each step is 0.0001. How many bf16 steps does it take to move it?",
+        "fp16 has 3 more mantissa bits than bf16. Keep the weight in fp16: what happens?",
         {
-            "About 40, once they add up to one spacing": (
-                "No. Nothing remembers them: each is rounded away alone."
+            "It still never moves": (
+                "Yes. Each sum is still nearer to 1.0 than to its neighbour, so it is 1.0 again."
             ),
-            "It never moves": (
-                "Yes. Each sum is nearer to 1.0 than to its neighbour, so each time it is 1.0 again."
+            "It moves once the steps add up to a spacing": (
+                "No. Nothing remembers them. Each is rounded away alone."
             ),
-            "One, since bf16 can store 0.0001": "No. It can store the step, but not the sum.",
+            "It follows the exact line": "No. fp16 can store the step, but not the sum.",
         },
     ),
     "accumulator": (
@@ -35,14 +35,16 @@ QUESTIONS = {
         },
     ),
     "tensor_cores": (
-        "The same FP8 product runs on an H100 and a B200, both with fp32 output. Do the results agree?",
+        "Every product here is positive. What do mixed signs do to the H100's error?",
         {
-            "Yes, bit for bit": (
-                "No. The dtype says how the sum is stored, not how many bits each addition keeps."
+            "It grows, by cancellation": (
+                "No. That would be so if its errors were random. Tick Mixed signs and look."
             ),
-            "To fp32's rounding": "No. The gap is far larger. Look at the right end of the lines.",
-            "No, and the gap grows with K": (
-                "Yes. The H100 truncates each addition, and those losses all point one way."
+            "It shrinks a lot": (
+                "Yes. The sum stays small, so fewer bits fall off, and the losses no longer point one way."
+            ),
+            "Nothing: the output is fp32": (
+                "No. The dtype says how the sum is stored, not how many bits an addition keeps."
             ),
         },
     ),
@@ -60,12 +62,15 @@ QUESTIONS = {
         },
     ),
     "blocks": (
-        "Under one E2M1 scale, this tensor's relative error is under 4%. Is it well quantised?",
+        "Give each row a scale of its own. Is that enough for E2M1?",
         {
-            "Yes, that is close to FP8": (
-                "No. A few outliers make up nearly all of the norm, and they are all that is left."
+            "It is: the outliers are all in one row": (
+                "No. Every row has smaller outliers of its own. Try it above."
             ),
-            "No, most rows are gone": "Yes. The median row is entirely zero. A norm sees only the outliers.",
+            "It is better, but half the values still vanish": (
+                "Yes. E2M1's largest value is only 12 times its smallest."
+            ),
+            "It changes nothing": "No. The other rows no longer share the outlier's scale.",
         },
     ),
     "inputs": (

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..errors import require_choice
+from ..common.errors import require_choice
 from ..ops.inputs import cast_inputs
 
 POLICIES = "none", "FSDP1", "FSDP2", "autocast", "selective"

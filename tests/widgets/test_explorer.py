@@ -1,12 +1,18 @@
+import gc
 import math
 import random
 import re
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import ipywidgets
 import pytest
 import torch
 from plotly.graph_objects import Figure
+from safetensors.torch import save, save_file
 from stand_ins import cuda_stand_in
+from traitlets import Bunch
 
 import precision_lab as lab
 
@@ -18,7 +24,9 @@ def shuffle(view, times, fixed=()):
     pick = random.Random(0)
     view.start()
     for _ in range(times):
-        control = pick.choice([control for name, control in view.controls.items() if name not in fixed])
+        control = pick.choice(
+            [control for name, control in view.controls.items() if name not in (*fixed, "find")]
+        )
         if isinstance(control, ipywidgets.Checkbox):
             control.value = not control.value
         else:
@@ -106,9 +114,7 @@ def test_names_stay_text():
     assert "<img" not in str(explorer.inputs.spec) + "".join(pages) and repr(name) in explorer.tensor.code
 
 
-@pytest.mark.parametrize(
-    ("x", "message"), [(torch.arange(3), "int64"), ({}, "no floating"), ("a.pt", "not str")]
-)
+@pytest.mark.parametrize(("x", "message"), [(torch.arange(3), "int64"), ({}, "no floating"), (3, "not int")])
 def test_bad_input_names_the_cause(x, message):
     with pytest.raises((TypeError, ValueError), match=message):
         lab.explore(x)
@@ -130,3 +136,80 @@ def test_an_attached_gpu_is_drawn_over_the_emulation():
         assert [trace.yaxis for trace in real] == ["y2", "y4"] and min(real[1].y) > 0
         view.set(inputs="nvfp4")
         assert not view.error and "real kernel" not in str(view.spec)
+
+
+def test_a_file_is_opened_searched_and_read_on_demand(tmp_path):
+    tensors = {f"layers.{n}.weight": torch.full((4, 32), n + 1.0) for n in range(600)}
+    tensors |= {
+        "Head.weight": torch.ones(4, 32).to(torch.float8_e4m3fn),
+        "Head.weight_scale": torch.tensor(7.0),
+    }
+    save_file(tensors, path := tmp_path / "my model.safetensors")
+    explorer = lab.explore()
+    explorer.opener.path.value = f' "{path}" '
+    view = explorer.tensor
+    view.set(find="599 WEIGHT")
+    assert view.quantized.stats.amax == 600
+    view.set(find="head")
+    view.set(tensor="Head.weight")
+    assert view.quantized.stats.amax == 7 and "dequantised" in view._detail.value
+    exec(view.code.partition("print")[0], names := {})
+    assert names["q"].stats.amax == 7
+    view.set(find="no such name")
+    assert "0 tensors match" in view._detail.value and not view.error
+
+
+def test_a_bad_path_says_why_and_an_upload_opens(tmp_path):
+    explorer = lab.explore({"mine": torch.ones(2)})
+    (tmp_path / "<b>.pt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    explorer.opener.path.value = str(tmp_path / "<b>.pt")
+    message = explorer.opener.status.value
+    assert "Git LFS" in message and "<b>" not in message and explorer.tensor["tensor"] == "mine"
+    content = memoryview(save({"sent": torch.full((2,), 3.0)}))
+    explorer.opener.upload.value = [
+        Bunch(name="../a.safetensors", content=content, type="", size=0, last_modified=datetime.now())
+    ]
+    assert explorer.tensor.quantized.stats.amax == 3 and not explorer.opener.status.value
+    assert lab.explore(files=False).opener is None
+
+
+@pytest.mark.parametrize("shape", [(3000, 1500), (4_500_001,), (9, 500_001), (500_001, 9), (40, 30, 3999)])
+def test_a_large_tensor_is_shown_as_an_excerpt_that_keeps_its_extremes(shape):
+    x = torch.rand(shape)
+    x.view(-1)[[-1234567, -3]] = torch.tensor([-99.0, math.nan])
+    view = lab.explore(x).tensor
+    stats = view.quantized.stats
+    assert (stats.amax, stats.nonfinite_count) == (99, 1) and 2**18 < stats.count < 2**21
+    assert f"excerpt of the {x.numel():,} values" in view._detail.value
+
+
+def test_a_thousand_changes_leak_nothing(tmp_path):
+    torch.save(torch.randn(16, 64), path := tmp_path / "x.pt")
+    explorer = lab.explore(path)
+
+    def live():
+        gc.collect()
+        return len(ipywidgets.widgets.widget._instances), sum(
+            type(x) is torch.Tensor for x in gc.get_objects()
+        )
+
+    list(shuffle(explorer.tensor, 100, fixed=("tensor",)))
+    before = live()
+    tracemalloc.start()
+    list(shuffle(explorer.tensor, 1000, fixed=("tensor",)))
+    gc.collect()
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    for _ in range(5):
+        explorer.opener.open_path()
+    assert all(now <= then for now, then in zip(live(), before, strict=True)) and grown < 1e6
+
+
+def test_two_explorers_on_two_threads_draw_what_each_does_alone():
+    def sentences(x):
+        view = lab.explore(x).tensor
+        return [view.sentence for _ in shuffle(view, 15, fixed=("tensor",))]
+
+    tensors = list(torch.randn(2, 256, 256))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(sentences, tensors)) == list(map(sentences, tensors))

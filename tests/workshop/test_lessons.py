@@ -119,10 +119,11 @@ CLAIMS = {
         "12 128 60,000": lambda: workshop.check("twelve_bits", lab.Format(5, 6)),
     },
     2: {
-        "1.0 0.0001": lambda: (
-            said(2, "descent")[0] == 1 and abs(said(2, "descent", rounding="stochastic")[0] - 0.9) < 0.05
+        "1.0": lambda: (
+            said(2, "descent")[0] == said(2, "descent", keep_in="fp16")[0] == 1
+            and abs(said(2, "descent", rounding="stochastic")[0] - 0.9) < 0.05
         ),
-        "40": lambda: (1 - rounded(1 - 0.003, BF16)) / 1e-4 == pytest.approx(40, abs=1),
+        "3": lambda: torch.finfo(BF16).eps / torch.finfo(FP16).eps == 2**3,
         "1 512": lambda: all(
             rounded(x * (1 + s / 513), BF16) == x for x in (1, 1.5, 1.9921875) for s in (1, -1)
         ),
@@ -145,6 +146,7 @@ CLAIMS = {
             said(4, "against_k")[1]
             > 100 * said(4, "against_k", promote_every=128)[1]
             > said(4, "against_k")[2]
+            and said(4, "against_k", mixed_signs=True)[1] < said(4, "against_k")[1] / 10
             and (
                 g := lab.gemm(
                     torch.randn(16, 4096), torch.randn(4096, 16), inputs="fp8", hardware="h100"
@@ -170,7 +172,16 @@ CLAIMS = {
         "50,000": lambda: (
             (x := lab.samples.llm()["mlp_activation"].float().abs()).max() / x.median() > 50_000
         ),
-        "4": lambda: said(6, "one_scale")[0] < 4 and said(6, "one_scale")[1] == 100,
+        "12": lambda: lab.FORMATS["e2m1"].max / lab.FORMATS["e2m1"].min_subnormal == 6 / 0.5,
+        "": lambda: (
+            said(6, "one_scale")[0] < 4
+            and said(6, "one_scale")[1] == 100
+            and 0.5
+            < lab.quantize(
+                lab.samples.llm()["mlp_activation"], lab.Scheme("e2m1", (1, -1))
+            ).stats.flushed_fraction
+            < 0.55
+        ),
         "32 8 16": lambda: (
             [lab.SCHEMES[n].bits_per_value for n in ("mxfp8", "mxfp4", "nvfp4")] == [8.25, 4.25, 4.5]
         ),

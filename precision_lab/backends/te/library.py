@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ...errors import Unsupported
+from ...common.errors import Unsupported
 
 INSTALL = 'pip install wheel && pip install --no-build-isolation "transformer_engine[pytorch]==2.21.0"'
 

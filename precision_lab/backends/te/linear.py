@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...errors import Unsupported
+from ...common.errors import Unsupported
 from ...formats import E4M3, FP32
 from ...ops.gemm import Gemm, round_output
 from ...ops.problem import Problem

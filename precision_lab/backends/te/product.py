@@ -6,7 +6,7 @@ from importlib import import_module
 
 import torch
 
-from ...errors import Unsupported
+from ...common.errors import Unsupported
 from ...formats import BF16, FP32
 from ...ops.cast import cast
 from ...ops.gemm import Gemm, round_output

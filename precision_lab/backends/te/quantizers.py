@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ... import kernels
-from ...errors import Unsupported
+from ...common.errors import Unsupported
 from ...formats import BF16, E4M3, E5M2, FORMATS
 from ...ops.cast import cast, require_float_tensor
 from ...ops.hadamard import rotate

@@ -16,13 +16,6 @@ def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def print_progress(done: int, total: int) -> None:
-    """One line that rewrites itself, and is gone at the end."""
-    filled = 30 * done // total
-    line = f"{'█' * filled}{'·' * (30 - filled)} {done}/{total}"
-    print("\r" + (line if done < total else " " * len(line) + "\r"), end="", flush=True)
-
-
 class Displayed:
     """A result that shows as a title over a table, in a terminal and in a notebook."""
 

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, display, saving, progress and memory."""

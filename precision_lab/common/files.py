@@ -1,0 +1,38 @@
+"""Saving."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def save_text(path: str | Path, text: str) -> Path:
+    """Writes the whole file, or leaves what was there."""
+    path = Path(path).expanduser()
+    path = path.resolve() if path.is_symlink() else path
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"Cannot save to {path}: give a file in a folder that exists.")
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        draft.write_bytes(text.encode())
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return path
+
+
+def save_csv(table: "pandas.DataFrame", path: str | Path) -> Path:
+    """Saves a table for a spreadsheet. A name that would run there as a formula gets a leading apostrophe."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+
+    safe = table.map(as_text).rename(index=as_text, columns=as_text)
+    numbered = safe.index.names == [None] and safe.index.dtype.kind == "i"
+    return save_text(path, "\ufeff" + safe.to_csv(index=not numbered))  # Excel reads UTF-8 only after a BOM

@@ -1,0 +1,126 @@
+"""The lessons in JupyterLab, through Voila and as static pages."""
+
+import json
+import urllib.request
+
+import pytest
+import torch
+from conftest import missing
+from lab_session import CHROMIUM, PLOT, browser_page, command, jupyter_lab, served, wait_for_kernel
+
+from precision_lab import cli
+from precision_lab.workshop import notebooks, pages
+
+pytestmark = pytest.mark.browser
+OPTIONS = ".widget-toggle-buttons button:not(.mod-active), .widget-checkbox input"
+
+
+@pytest.fixture(autouse=True)
+def _chromium():
+    if not CHROMIUM:
+        missing("Chromium is not on PATH")
+
+
+def operate_each_widget(page):
+    """Changes a control of each, and waits for the page to show something else."""
+    widgets = page.locator(".plab:has(.plab-status)").all()
+    for widget in widgets:
+        widget.scroll_into_view_if_needed()
+        before = widget.evaluate(SHOWN)
+        if widget.locator(OPTIONS).count():
+            widget.locator(OPTIONS).first.click()
+        else:
+            widget.locator(".noUi-handle").press("ArrowLeft")
+        page.wait_for_function(
+            f"([widget, before]) => ({SHOWN})(widget) !== before", arg=[widget.element_handle(), before]
+        )
+    assert not page.locator(".plab-error, .jp-RenderedText[data-mime-type*=stderr]").count()
+    return len(widgets)
+
+
+SHOWN = "widget => widget.innerText + JSON.stringify(widget.querySelector('.js-plotly-plot')?.data)"
+
+
+def test_every_lesson_in_jupyterlab():
+    with jupyter_lab(notebooks.START, size=(1280, 4000)) as page:
+        for path in notebooks.lessons():
+            command(page, "docmanager:open", path=path.name)
+            wait_for_kernel(page, path.name)
+            page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => 0)")
+            source = path.read_text("utf-8")
+            count = sum(
+                source.count(call) for call in ("lab.interact(", "lab.number_line(", "workshop.mystery(")
+            )
+            page.wait_for_function("n => document.querySelectorAll('.plab-status').length === n", arg=count)
+            if count:
+                assert (
+                    page.locator(".jp-OutputArea-output:visible").first.bounding_box()["y"] < 500
+                )  # the first screen
+            assert operate_each_widget(page) == count
+            page.evaluate(
+                """async () => {
+                    const panel = jupyterapp.shell.currentWidget;
+                    await panel.sessionContext.shutdown();
+                    panel.dispose();
+                }"""
+            )
+
+
+def test_voila_serves_pages_with_no_code_and_no_files():
+    with served("serve") as address, browser_page((1280, 3000)) as page:
+        without_token = address("voila/render/explore.ipynb").partition("?")[0]
+        assert "/login" in urllib.request.urlopen(without_token).url
+        page.goto(address("voila/render/03_accumulator.ipynb"))
+        page.locator(f"{PLOT} .bars .point").nth(4).wait_for(state="attached")
+        assert operate_each_widget(page) == 2
+        assert "def distil" not in page.inner_text("body") and "Not yet" not in page.inner_text("body")
+        page.goto(address("voila/render/explore.ipynb"))
+        page.locator(f"{PLOT} .bars .point").first.wait_for(state="attached")
+        assert not page.get_by_text("Upload").count()
+
+
+def test_the_explore_command_opens_a_file_and_takes_an_upload(tmp_path):
+    torch.save({"it's <b>mine": torch.randn(8, 64)}, path := tmp_path / "my 'file'.pt")
+    torch.save({"sent": torch.ones(4)}, upload := tmp_path / "other.pt")
+    with served("explore", str(path)) as address, browser_page() as page:
+        page.goto(address(""))
+        page.locator(f"{PLOT} .bars .point").first.wait_for(state="attached")
+        assert page.locator(".plab select").first.input_value().replace("\xa0", " ") == "it's <b>mine"
+        with page.expect_file_chooser() as chooser:
+            page.get_by_text("Upload").click()
+        chooser.value.set_files(upload)
+        page.get_by_text("holds every value of this tensor exactly").wait_for()
+
+
+def test_a_static_page_draws_its_figures_with_no_network(tmp_path):
+    (written,) = pages.write_pages([notebooks.lessons()[1]], tmp_path)
+    with browser_page() as page:
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(written.as_uri())
+        drawn = page.locator(".js-plotly-plot").last.evaluate("plot => plot.data[0].x")
+        page.get_by_text("Both", exact=True).click()
+        assert drawn[:3] == [8192, 4097, 897] and "One of them overflows" in page.inner_text("body")
+        assert all(url.startswith("file:") for url in requests)
+
+
+def test_copies_never_overwrite(tmp_path):
+    assert not list(notebooks.copy_to(tmp_path))
+    (edited := tmp_path / notebooks.START).write_text("{}")
+    (tmp_path / "explore.ipynb").unlink()
+    assert list(notebooks.copy_to(tmp_path)) == [edited] and edited.read_text() == "{}"
+    assert json.loads((tmp_path / "explore.ipynb").read_bytes())["cells"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["explore", "absent.pt"], "absent.pt"),
+        (["lab", __file__], "exists"),
+        (["serve", "--port", "99999"], "port"),
+    ],
+)
+def test_a_mistake_gets_a_message(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(arguments)
+    assert message in capsys.readouterr().err.splitlines()[-1]

@@ -82,7 +82,7 @@ class Product:
         return SPLIT_INTERVAL if core.sum_bits < 23 else None
 
 
-def _describe(cast: Cast) -> str:
+def describe_cast(cast: Cast) -> str:
     if isinstance(cast, Delayed):
         return str(cast)
     block = "×".join("all" if side == -1 else str(side) for side in cast.block) if cast.block else "tensor"
@@ -144,6 +144,13 @@ class Recipe(Displayed):
             yield name, tensors[0], getattr(self, name).left
             yield name, tensors[1], getattr(self, name).right
 
+    @property
+    def side_multiple(self) -> int:
+        """What both sides of a weight must be multiples of, for Transformer Engine and cuBLAS."""
+        schemes = [scheme for name in OPERANDS for scheme in getattr(self, name).schemes]
+        is_mx = any(str(scheme.scale).startswith("e8m0") for scheme in schemes)
+        return 32 if is_mx else 16 if any(scheme.format.bits <= 8 for scheme in schemes) else 1
+
     def to_json(self) -> str:
         return json.dumps({"version": RECIPE_VERSION, "recipe": _encode(self)}, indent=2)
 
@@ -167,7 +174,7 @@ class Recipe(Displayed):
         for name, tensors in OPERANDS.items():
             product = getattr(self, name)
             for tensor, cast in zip(tensors, (product.left, product.right), strict=True):
-                yield f"{name} {tensor}", _describe(cast)
+                yield f"{name} {tensor}", describe_cast(cast)
             yield f"{name} sum", str(product.accumulate) + ", split accumulator" * product.split_accumulator
         yield "hardware", str(self.hardware or "none: IEEE sums")
         yield "dtypes", f"{self.param_dtype} parameters, {self.output_dtype} outputs"

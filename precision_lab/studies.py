@@ -25,9 +25,9 @@ def as_matrix(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1:].numel())
 
 
-def _finite_pair(q: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+def _finite_pair(q: Quantized, rows: slice = slice(None)) -> tuple[torch.Tensor, torch.Tensor]:
     """The input and its error as matrices, with zeros where the input is not finite."""
-    exact, got = as_matrix(q.source).float(), as_matrix(q.values)
+    exact, got = as_matrix(q.source)[rows].float(), as_matrix(q.values)[rows]
     if q.stats.nonfinite_count:
         finite = exact.isfinite()
         exact, got = exact.where(finite, 0), got.where(finite, 0)
@@ -37,8 +37,17 @@ def _finite_pair(q: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
 
 def median_row_error(q: Quantized) -> float:
     """The relative error of a typical row. One outlier can decide the whole tensor's, but not this."""
-    exact, error = (torch.linalg.vector_norm(x, dim=1, dtype=torch.float64) for x in _finite_pair(q))
-    return float((error / exact).nanmedian())
+
+    def row_norms(x: torch.Tensor) -> torch.Tensor:
+        if x.is_contiguous():
+            return torch.linalg.vector_norm(x, dim=1, dtype=torch.float64)
+        return x.double().square_().sum(1).sqrt_()  # vector_norm is slow across a transposed tensor
+
+    rows, columns = as_matrix(q.values).shape
+    # A band at a time stays in cache. Other layouts would be copied for each band.
+    height = (1 << 20) // (columns or 1) + 1 if q.source.dim() < 3 or q.source.is_contiguous() else rows + 1
+    bands = (map(row_norms, _finite_pair(q, slice(top, top + height))) for top in range(0, rows or 1, height))
+    return float(torch.cat([error / exact for exact, error in bands]).nanmedian())
 
 
 def compare_schemes(
@@ -69,9 +78,11 @@ def magnitude_histogram(q: Quantized) -> pd.Series:
     One bin ends exactly at the format's largest value.
     """
     top, (height, width) = math.log2(q.scheme.format.max), q.block_shape
-    magnitudes = as_matrix(q.source).float().abs().log2_()
+    lift = 64 if q.stats.amax < 2.0**-64 else 0  # log2 is ten times slower on subnormals
+    magnitudes = as_matrix(q.source).float().abs()
+    magnitudes = (magnitudes.mul_(2.0**lift) if lift else magnitudes).log2_()
     # A block whose scale is 0 or infinite keeps nothing, so its values belong at the bottom.
-    shifts = _log2_scales(q).nan_to_num(300, 300, 300).float() + top + 2e-5
+    shifts = _log2_scales(q).nan_to_num(300, 300, 300).float() + lift + top + 2e-5
     for axis, side in enumerate((height, width)):
         if shifts.shape[axis] > 1 and side > 1:
             shifts = shifts.repeat_interleave(side, axis).narrow(axis, 0, magnitudes.shape[axis])

@@ -33,6 +33,9 @@ def save_csv(table: "pandas.DataFrame", path: str | Path) -> Path:
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
-    safe = table.map(as_text).rename(index=as_text, columns=as_text)
+    import pandas
+
+    safe = pandas.DataFrame(table).map(as_text).rename(index=as_text, columns=as_text)
+    safe = safe.rename_axis(index=as_text, columns=as_text)
     numbered = safe.index.names == [None] and safe.index.dtype.kind == "i"
     return save_text(path, "\ufeff" + safe.to_csv(index=not numbered))  # Excel reads UTF-8 only after a BOM

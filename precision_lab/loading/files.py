@@ -66,6 +66,8 @@ def _tree(path: Path) -> Any:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+    if path.suffix == ".distcp":
+        raise Unreadable(f"{path} is one rank's part of a distributed checkpoint. Pass its folder.")
     if path.name == ".metadata":
         return read_distributed(path)
     if path.suffix.lower() == ".json":

@@ -40,6 +40,12 @@ def dequantized(values: Entry, scales: Entry, source: str) -> Entry:
         return result
 
     per = {(1, *shape[1:]): "row", shape: "tensor"}.get(block, "×".join(map(str, block)) + " block")
+    if any(
+        length % size and not length % count
+        for length, size, count in zip(shape, block, grid, strict=True)
+        if size
+    ):
+        per += " (an even division would also fit the scales, and give other values)"
     stored = str(values.dtype).removeprefix("torch.")
     return Entry(values.shape, torch.float32, read, f"dequantised from {stored} with {source}, per {per}")
 
@@ -48,7 +54,10 @@ def with_scales(name: str, entries: dict[str, Entry]) -> Entry:
     entry = entries[name]
     if entry.dtype not in FP8:
         return entry
-    for scale in (name + suffix for suffix in SUFFIXES):
+    beside = [
+        name.removesuffix("weight") + own for own in ("scale_weight", "scale") if name.endswith("weight")
+    ]
+    for scale in [name + suffix for suffix in SUFFIXES] + beside:
         if scale in entries:
             return dequantized(entry, entries[scale], scale.rpartition(".")[2])
     return replace(entry, note=entry.note or "as stored: no scale was found beside it")

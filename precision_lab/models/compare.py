@@ -139,7 +139,10 @@ def compare(
             }
             layers = subject.by_layer(products)
             by_layer += [{"recipe": name, "layer": k, **_gradient_metrics(v)} for k, v in layers.items()]
-            change = {"loss_change": new_loss - loss, "kl": kl_divergence(logits, new_logits, batch)}
+            change = {
+                "loss_change": new_loss - loss,
+                "kl": kl_divergence(logits, new_logits, subject.unpadded(logits, batch)),
+            }
             overall.append(
                 {"recipe": name, **change, **_gradient_metrics(torch.stack([*products.values()]).sum(0))}
             )

@@ -30,6 +30,8 @@ class Subject:
         """A model in a narrower dtype is copied to float32."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        if not any(p.requires_grad for p in model.parameters()):
+            raise ValueError("No parameter of the model requires a gradient. Call model.requires_grad_().")
         widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
         values = sum(p.numel() for p in model.parameters() if p.is_cpu)
         require_memory(
@@ -48,7 +50,12 @@ class Subject:
         devices = {p.device.index for p in self.model.parameters() if p.is_cuda}
         no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
         try:
-            with torch.random.fork_rng(devices), torch.set_grad_enabled(gradients), no_autocast:
+            with (
+                torch.random.fork_rng(devices),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(gradients),
+                no_autocast,
+            ):
                 yield
         finally:
             for module, name, buffer, saved in buffers:
@@ -69,13 +76,20 @@ class Subject:
     ) -> tuple[float, torch.Tensor | None, dict[str, torch.Tensor]]:
         """The loss, the logits and the gradients. `.grad` stays as it was."""
         parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        if not parameters:
-            raise ValueError("No parameter of the model requires a gradient.")
         with self.trial(), run or nullcontext():
             loss, logits = self.forward(batch)
             gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
         named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
         return float(loss.detach()), None if logits is None else logits.detach(), named
+
+    def unpadded(self, logits: torch.Tensor | None, batch: Any) -> torch.Tensor | None:
+        """A mask of the logits' real positions. An encoder's own mask says nothing of its decoder's."""
+        if logits is None or not isinstance(batch, Mapping):
+            return None
+        mask = batch.get("attention_mask")
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            mask = batch["labels"] != -100 if "labels" in batch else batch.get("decoder_attention_mask")
+        return mask.bool() if mask is not None and mask.shape == logits.shape[:-1] else None
 
     def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Sums by parameter, added up for each module. A tied parameter counts in each that has it."""
@@ -111,16 +125,11 @@ def as_batches(batches: Iterable[Any]) -> list[Any]:
     return batches
 
 
-def unpadded(logits: torch.Tensor, batch: Any) -> torch.Tensor | None:
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    return mask.bool() if mask is not None and mask.shape == logits.shape[:-1] else None
-
-
-def kl_divergence(exact: torch.Tensor | None, got: torch.Tensor | None, batch: Any) -> float:
+def kl_divergence(exact: torch.Tensor | None, got: torch.Tensor | None, mask: torch.Tensor | None) -> float:
     """KL(baseline ‖ recipe) of the softmax over the last axis, in nats, averaged over unpadded positions."""
     if exact is None or got is None:
         return math.nan
-    if (mask := unpadded(exact, batch)) is not None:
+    if mask is not None:
         exact, got = exact[mask], got[mask]
     total, pairs = 0.0, [x.flatten(0, -2).split(32) for x in (exact, got)]
     for p, q in zip(*pairs, strict=True):

@@ -21,25 +21,22 @@ def relative_time(recipe: Recipe) -> float:
     return float(np.mean([2 ** np.ceil(np.log2(bits)) / 16 for bits in widths]))
 
 
-def side_multiple(recipe: Recipe) -> int:
-    """What both sides of a weight must be multiples of, for Transformer Engine and cuBLAS."""
-    schemes = [scheme for name in OPERANDS for scheme in getattr(recipe, name).schemes]
-    is_mx = any(str(scheme.scale).startswith("e8m0") for scheme in schemes)
-    return 32 if is_mx else 16 if any(scheme.format.bits <= 8 for scheme in schemes) else 1
-
-
 def units_of(layers: Iterable[str], groups: Iterable[Iterable[str]]) -> list[list[str]]:
     """The sets of layers that get one recipe. A plain name ties siblings, and a glob all it matches."""
     units = {layer: [layer] for layer in layers}
     for group in groups:
         members = [group] if isinstance(group, str) else list(group)
         tied: dict[str, list[str]] = {}
+        unused = set(members)
         for layer in units:
             parent, _, own = layer.rpartition(".")
-            if own in members or any(matches(glob, layer) for glob in members):
-                tied.setdefault(parent if own in members else "", []).extend(units[layer])
-        if not tied and group not in FUSED:
-            raise ValueError(f"The group {members} matches no linear layer.")
+            if found := {glob for glob in members if glob == own or matches(glob, layer)}:
+                tied.setdefault(parent if own in found else "", []).append(layer)
+                unused -= found
+        if group not in FUSED and unused:
+            raise ValueError(f"{min(unused)!r}, in the group {members}, matches no linear layer.")
+        if group not in FUSED and all(len(names) < 2 for names in tied.values()):
+            raise ValueError(f"The group {members} ties no two layers. Plain names tie only siblings.")
         for names in tied.values():
             merged = list(dict.fromkeys(layer for name in names for layer in units[name]))
             units |= dict.fromkeys(merged, merged)
@@ -73,13 +70,13 @@ class Assignment:
             return np.array(table[list(recipes)].groupby(unit_of).agg(how))
 
         forward, gradient, flops = (
-            by_unit(scores[key].unstack()) for key in ("forward", "gradient", "flops")
+            by_unit(scores[key].fillna(np.inf).unstack()) for key in ("forward", "gradient", "flops")
         )
         usable = by_unit(allowed, "all") & np.isfinite(forward + gradient)
         if not usable.any(1).all():
             unit = units[int(usable.any(1).argmin())]
             raise ValueError(
-                f"No one recipe suits {', '.join(unit)}, given the pins, groups and shape rules."
+                f"No one recipe suits {', '.join(unit)}, given the pins, groups, shapes and ranges."
             )
         forward, gradient, flops = forward.clip(max=1e30), gradient.clip(max=1e30), flops / flops[:, 0].sum()
         forward, gradient = np.where(usable, forward, 0), np.where(usable, gradient, 0)

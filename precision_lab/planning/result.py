@@ -113,7 +113,7 @@ class Search(Displayed):
                 for _ in range(2 * run.plan.has_delayed_scaling):  # scales update only while learning
                     forward(self._held_out[0], learning=True)
                 changes = [
-                    (kl_divergence(exact, logits, batch), abs(loss - exact_loss))
+                    (kl_divergence(exact, logits, subject.unpadded(exact, batch)), abs(loss - exact_loss))
                     for batch, (exact_loss, exact) in zip(self._held_out, self._exact, strict=True)
                     for loss, logits in [forward(batch)]
                 ]

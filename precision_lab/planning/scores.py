@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ..models.emulate import emulate
 from ..models.intercept import Interceptor, in_backward
-from ..models.subject import Subject, unpadded
+from ..models.subject import Subject
 from ..recipes import Recipe
 
 PROBES = 6
@@ -66,9 +66,11 @@ def _backward(root: torch.Tensor, uses: list[Use], probe: torch.Tensor | None = 
     return [dy.reshape(-1, dy.shape[-1]) for dy in found]
 
 
-def _fisher_probes(logits: torch.Tensor, batch: Any, generator: torch.Generator) -> Iterator[torch.Tensor]:
+def _fisher_probes(
+    logits: torch.Tensor, mask: torch.Tensor | None, generator: torch.Generator
+) -> Iterator[torch.Tensor]:
     """Noise whose covariance is the second derivative of the mean KL with respect to the logits."""
-    p, mask = logits.detach().softmax(-1), unpadded(logits, batch)
+    p = logits.detach().softmax(-1)
     weights = torch.ones_like(p[..., 0]) if mask is None else mask.to(p)
     root, weights = p.sqrt(), (weights / weights.sum()).sqrt()[..., None]
     for _ in range(PROBES):
@@ -98,6 +100,10 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
         uses, loss, logits = _capture(subject, batch)
         if not uses:
             raise ValueError("The model ran no linear layer, so there is nothing to choose.")
+        if not loss.isfinite():
+            raise ValueError(
+                f"The model's own loss is {loss.item()} on batch {seed}, so nothing can be compared."
+            )
         dys = _backward(loss, uses)
     nudge = (
         NUDGE * float(torch.stack([use.weight[0].square().mean() for use in uses]).median().sqrt()) or NUDGE
@@ -119,7 +125,9 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
                 errors[at, name] = new_y - y
                 gradient_errors[at, name] = _seen(new_dx - dx, tangent) + float(new_dw.sub_(dw).norm()) ** 2
         forward = dict.fromkeys(errors, 0.0)
-        probes = [None] if logits is None else _fisher_probes(logits, batch, generator)
+        probes = (
+            [None] if logits is None else _fisher_probes(logits, subject.unpadded(logits, batch), generator)
+        )
         for probe in probes:
             arrived = dys if logits is None else _backward(logits, uses, probe)
             for (at, name), error in errors.items():

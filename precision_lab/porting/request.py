@@ -9,7 +9,7 @@ from torch import nn
 
 from ..common.errors import Unsupported
 from ..models.plan import Plan, PlanLike, matches
-from ..recipes import RECIPES, Cast, Delayed, Recipe, _describe
+from ..recipes import RECIPES, Cast, Delayed, Recipe, describe_cast
 from .importing import MX_RULES, settings
 
 
@@ -47,7 +47,7 @@ class Choice:
         for setting, wanted in settings(self.recipe).items():
             if wanted != nearest[setting]:
                 ours, theirs = (
-                    _describe(v) if isinstance(v, Cast) else v for v in (wanted, nearest[setting])
+                    describe_cast(v) if isinstance(v, Cast) else v for v in (wanted, nearest[setting])
                 )
                 raise self.refusal(f"{setting} is [{ours}], and the nearest on offer is [{theirs}]")
 
@@ -75,6 +75,7 @@ class Request:
         self.quantised = [choice for choice in self.choices.values() if choice.scaled]
         if self.has_model and target != "torch":
             self._check_layers()
+            self._check_bare_weights(modules)
 
     def __getitem__(self, layer: str) -> Choice | None:
         recipe = self._plan[layer]
@@ -94,13 +95,29 @@ class Request:
             if not choice.scaled:
                 choice.require(RECIPES["fp32"])
 
+    def _check_bare_weights(self, modules: Mapping[str, nn.Module]) -> None:
+        """Only modules are converted, though a plan can name a bare weight and Megatron quantises experts."""
+        for name, module in modules.items():
+            ranks = {x.dim() for x in module.parameters(recurse=False)}
+            named = self.globs.get(name)
+            if 2 in ranks and name not in self.layers and named and named.scaled:
+                raise named.refusal("it has a weight of its own, which is in no Linear module", name)
+            if self.target == "megatron" and self.quantised and 3 in ranks:
+                raise self.quantised[0].refusal(
+                    "its stacked experts are not emulated, and Megatron would quantise them", name
+                )
+
     def _check_layers(self) -> None:
         for glob, choice in self.globs.items():
-            if choice.scaled and not any(matches(glob, name) for name in self.layers):
+            if (
+                choice.scaled
+                and glob not in self.layers
+                and not any(matches(glob, name) for name in self.layers)
+            ):
                 raise choice.refusal("it holds no Linear or Conv1D module to convert", glob)
         for name, layer in self.layers.items():
             if (found := self[name]) and found.scaled:
-                multiple, shape = 32 if found.is_mx else 16, tuple(layer.weight.shape)
+                multiple, shape = found.recipe.side_multiple, tuple(layer.weight.shape)
                 if any(side % multiple for side in shape):
                     raise found.refusal(
                         f"its kernels need multiples of {multiple}, not a {shape} weight", name

@@ -18,6 +18,10 @@ WIDEST = 1 + 8 + 10
 class NumberLine(View):
     def __init__(self, value: float, format: str) -> None:
         super().__init__()
+        if not math.isfinite(value):
+            raise ValueError(
+                f"Start from a finite number, not {value}. Set the exponent bits to see the others."
+            )
         self._start = value, format
 
     def build(self) -> list[widgets.Widget]:
@@ -70,7 +74,7 @@ class NumberLine(View):
             code = format.encode(self._stored())
             for at, bit in enumerate(self._bits):
                 bit.value = bool(code >> at & 1)
-        elif math.isfinite(value := format.decode(self._code_point)):
+        elif math.isfinite(value := format.decode(self._code_point)):  # the box takes no other
             c["value"].value = value
         for bit in self._bits:
             bit.description = str(int(bit.value))
@@ -92,10 +96,5 @@ class NumberLine(View):
                 f"At this size, {format} moves in steps of {2.0**power * format.eps:.6g}."
             )
         spelled = format_code(format).replace("Format", "lab.Format")
-        call = (
-            f"lab.cast(torch.tensor({wanted!r}), {spelled}, "
-            f"saturate={self['saturate'] or format.specials == 'none'})"
-        )
-        return Drawing(
-            number_line(format, code, wanted), sentence, f"{format.bits} bits", f"import torch\n\n{call}"
-        )
+        call = f"lab.get_format({spelled}).decode({code:#0{format.bits + 2}b})"
+        return Drawing(number_line(format, code, wanted), sentence, f"{format.bits} bits", call)

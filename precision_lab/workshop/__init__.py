@@ -96,12 +96,15 @@ def check(exercise: str, answer: Any) -> Check:
         return Check(False, f"It raises {type(raised).__name__}: {raised}", hints)
 
 
-def mystery(function: Callable[..., torch.Tensor]) -> View:
+def mystery(function: Callable[..., torch.Tensor]) -> View | Check:
     """Shows the function's result beside the right one, takes a diagnosis, and then asks the auditor."""
     require_choice("mystery", function.__name__, MYSTERIES)
     make, meant = MYSTERIES[function.__name__]
     arguments = [x.to(DEVICE) for x in make()]
     report, exact = audit(function, *arguments), meant(*(x.double() for x in arguments))
+    if not isinstance(report.result, torch.Tensor) or report.result.shape != exact.shape:
+        shape = tuple(getattr(report.result, "shape", ()))
+        return Check(False, f"It must return a tensor of shape {tuple(exact.shape)}, not {shape}.", ())
     wrong, kind = error(report.result, exact), report.findings[0].kind if report.findings else "no fault"
     got, right = (", ".join(f"{value:.3g}" for value in x.tolist()) for x in (report.result, exact))
     shapes = " and ".join(f"{str(x.dtype)[6:]} {tuple(x.shape)} up to {x.abs().max():.0f}" for x in arguments)

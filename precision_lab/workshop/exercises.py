@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import samples, studies
-from ..backends import gemm, quantize
+from ..backends import quantize
 from ..common.display import percent
 from ..formats import Format
 from ..ops.cast import cast
@@ -48,13 +48,13 @@ def twelve_bits(format: Format) -> Verdict:
     "Which variable has to remember the small steps?", "Keep a float32 copy, and cast it only to return it."
 )
 def descend(function: Callable[..., torch.Tensor]) -> Verdict:
-    ends = [function(torch.tensor([start]).bfloat16(), 1e-4, 1000) for start in (1.0, 0.5)]
-    said = (
-        f"From 1 and 0.5 it reaches {float(ends[0]):.4g} and {float(ends[1]):.4g} as "
-        f"{ends[0].dtype}. It should reach 0.9 and 0.4."
-    )
-    close = all(abs(float(end) - goal) < 0.004 for end, goal in zip(ends, (0.9, 0.4), strict=True))
-    return close and ends[0].dtype == torch.bfloat16, said
+    """Many weights, so that stochastic rounding is judged by its mean."""
+    ends = [function(torch.full((4096,), start).bfloat16(), 1e-4, 1000) for start in (1.0, 0.5)]
+    first, second = (float(end.float().mean()) for end in ends)
+    said = f"From 1 and 0.5 it reaches {first:.3g} and {second:.3g}, and should reach 0.9 and 0.4."
+    if any(float(end.float().std()) > 0.03 for end in ends) or ends[0].dtype != torch.bfloat16:
+        return False, f"{said} It must return bfloat16 weights that stay together."
+    return abs(first - 0.9) < 0.004 and abs(second - 0.4) < 0.004, said
 
 
 @_exercise("When is the product rounded: before .float() or after?", "Widen both operands before the @.")
@@ -73,8 +73,8 @@ def long_sum(function: Callable[..., torch.Tensor]) -> Verdict:
     a, b = (cast(seeded(*shape, uniform=True), "e4m3") for shape in ((8, 4096), (4096, 8)))
     got, exact = function(a, b), a.double() @ b.double()
     wrong = error(got, exact)
-    if wrong < error(gemm(a, b, inputs="e4m3", hardware="h100", promote_every=32).values, exact) / 10:
-        return False, "That is more exact than an H100's FP8 cores can be. Keep the products on them."
+    if not (got < exact * (1 - 1e-6)).all():  # these cores truncate, so each of their sums falls short
+        return False, "These are not the sums of an H100's FP8 cores. Keep the products on them."
     return wrong < 0.002, f"The sum is off by {percent(wrong)}, and must be within 0.2%."
 
 
@@ -82,14 +82,18 @@ def long_sum(function: Callable[..., torch.Tensor]) -> Verdict:
     "copy_in casts with the scale that the scaler has now.", "Before the copy: record_amax, then update."
 )
 def load(function: Callable[..., Any]) -> Verdict:
-    scaler, weights = DelayedScaler(), seeded(64, 64) / 5
-    scaler.quantize(weights / 10)
-    scaler.update()
-    stored, later = function(scaler, weights).values, scaler.quantize(weights).values
-    errors = [float((x - weights).norm() / weights.norm()) for x in (stored, later)]
-    said = (
-        f"The stored weights are off by {percent(errors[0])}, and the next cast by "
-        f"{percent(errors[1])}. Both must be within 3%."
+    errors = [0.0, 0.0]
+    for size in 0.2, 1e-6, 1e5:
+        scaler, weights = DelayedScaler(), size * seeded(64, 64)
+        scaler.quantize(weights / 10)
+        scaler.update()
+        casts = function(scaler, weights).values, scaler.quantize(weights).values
+        errors = [
+            max(worst, float((x - weights).norm() / weights.norm()))
+            for worst, x in zip(errors, casts, strict=True)
+        ]
+    said = "The stored weights are off by {}, and the next cast by {}. Both must be within 3%.".format(
+        *map(percent, errors)
     )
     return max(errors) < 0.03, said
 
@@ -119,10 +123,10 @@ def prepare(function: Callable[..., dict[str, torch.Tensor]]) -> Verdict:
     "Check each entry of the table against its own name.",
 )
 def resolve(function: Callable[..., torch.dtype]) -> Verdict:
-    cases = {
+    cases: dict[tuple[str, torch.dtype | None], torch.dtype] = {
         ("fp32", None): torch.float32,
         ("fp16", None): torch.float16,
-        ("nvfp4", None): torch.bfloat16,
+        **{(name, None): torch.bfloat16 for name in ("fp8", "mxfp8", "nvfp4")},
         ("fp8", torch.float16): torch.float16,
         ("fp32", torch.bfloat16): torch.bfloat16,
     }
@@ -139,7 +143,7 @@ MYSTERIES: dict[str, tuple[Callable[[], list[torch.Tensor]], Callable[..., torch
         lambda a, b: torch.cosine_similarity(a, b),
     ),
     "spread": (lambda: [3000 + seeded(4, 256)], lambda x: x.std(1, correction=0)),
-    "average": (lambda: [(2 + seeded(1000, 4)).bfloat16()], lambda x: x.mean(0)),
+    "average": (lambda: [(2 + seeded(4) / 2 + seeded(1000, 4, seed=1)).bfloat16()], lambda x: x.mean(0)),
     "attend": (
         lambda: [(8 * seeded(16, 4)).half(), seeded(16, 4, seed=1).half()],
         lambda s, v: (s.softmax(0) * v).sum(0),

@@ -17,7 +17,7 @@ _STYLE = """
 body { font: 17px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; }
 body { color: #222; --jp-content-font-color1: #222; }
 pre { overflow-x: auto; padding: 8px 12px; background: #f5f5f5; font-size: 14px; }
-table { border-collapse: collapse; }
+table { border-collapse: collapse; margin-bottom: 1.5em; }
 td, th { padding: 3px 12px; text-align: left; border-bottom: 1px solid #ddd; }
 .prompt, .anchor-link { display: none; } .plab-status { font-size: 17px; font-weight: 600; }
 .setting { margin-right: 1.5em; color: #666; white-space: nowrap; }
@@ -46,7 +46,7 @@ def _still(states: Mapping[str, Any], name: str) -> str:
         )
     if "_options_labels" in state or kind in ("CheckboxModel", "FloatTextModel"):
         value = state["_options_labels"][state["index"] or 0] if "index" in state else state["value"]
-        return f'<span class="setting">{escape(state["description"])}: <b>{escape(str(value))}</b></span> '
+        return f' <span class="setting">{escape(state["description"])}: <b>{escape(str(value))}</b></span> '
     return ""
 
 

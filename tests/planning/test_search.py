@@ -129,7 +129,8 @@ def test_a_model_without_logits_is_judged_by_its_loss_and_left_alone():
         ({"budget": 0.9, "pinned": {"1": "bf16"}}, "out of reach.*67.8%"),
         ({"budget": {"kl": 1e-12}}, "out of reach"),
         ({"candidates": ["bf16"]}, "narrower"),
-        ({"groups": [("missing",)]}, "matches no linear layer"),
+        ({"groups": [("up_proj", "missing")]}, "'missing'.*matches no linear layer"),
+        ({"groups": [("down_proj",)]}, "ties no two"),
         ({"pinned": {"0.gate_proj": "bf16", "0.up_proj": "nvfp4"}}, "No one recipe suits"),
     ],
 )
@@ -168,3 +169,49 @@ def test_plan_files(tmp_path):
         path.write_text(bad)
         with pytest.raises(ValueError, match=message):
             lab.load_plan(path)
+
+
+def test_a_layer_that_overflows_is_never_chosen():
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
+    model[0].weight.data *= 1e6
+    model[1].weight.data /= 1e6
+    assert search(["fp32", "fp16"], 0.5, model=model).plan == {
+        "0": "fp32",
+        "1": "fp32",
+        "2": "fp16",
+        "3": "fp16",
+    }
+
+
+def test_what_a_plan_leaves_out_is_noted_and_not_exported():
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.experts = (
+                nn.Parameter(torch.randn(32, 32)),
+                nn.Parameter(torch.randn(4, 32, 32)),
+            )
+            self.head = nn.Linear(32, 10)
+
+        def forward(self, x):
+            return self.head(F.linear(x, self.weight) + (x @ self.experts).mean(0))
+
+    result = search(["mxfp8"], 1, model=(model := nn.Sequential(Bare())))
+    assert (
+        "such as 0.head" in result.notes[0] and "75.3% of the weights, such as 0.experts" in result.notes[1]
+    )
+    with pytest.raises(lab.Unsupported, match="weight of its own"):
+        lab.export(result.plan | {"0.head": "bf16"}, "torchao", model)
+
+
+def test_an_encoders_padding_does_not_mask_its_decoder():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=64, d_model=32, d_ff=32, num_layers=1, num_heads=1, decoder_start_token_id=0)
+    model, ids = T5ForConditionalGeneration(config).eval(), torch.randint(1, 64, (1, 16))
+    padded = {"input_ids": ids, "attention_mask": (torch.arange(16) < 2)[None], "labels": ids}
+    kl = [
+        lab.compare(model, batch, "mxfp8").summary.kl["mxfp8"]
+        for batch in (padded, {"input_ids": ids[:, :2], "labels": ids})
+    ]
+    assert kl[0] == pytest.approx(kl[1], rel=0.02)

@@ -286,3 +286,29 @@ def test_bit_patterns_are_torchs(name):
         )
     with pytest.raises(ValueError, match="does not hold"):
         format.encode(0.1)
+
+
+def stochastic_descent(weight, step, steps):
+    for seed in range(steps):
+        weight = lab.cast(weight.float() - step, "bf16", "stochastic", seed=seed)
+    return weight.bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("exercise", "answer", "right"),
+    [
+        ("descend", stochastic_descent, True),
+        ("descend", lambda weight, step, steps: weight.float() - step * steps, False),
+        ("long_sum", lambda a, b: (a @ b).half().float(), False),
+        ("long_sum", lambda a, b: a @ b, False),
+        (
+            "long_sum",
+            lambda a, b: lab.gemm(a, b, inputs="e4m3", hardware="h100", promote_every=32).values,
+            True,
+        ),
+        ("load", lambda scaler, w: scaler.record_amax(1000.0) or scaler.update() or scaler.copy_in(w), False),
+        ("head", lambda x, w: None, False),
+    ],
+)
+def test_checks_take_other_repairs_and_refuse_near_misses(exercise, answer, right):
+    assert workshop.check(exercise, answer).passed == right

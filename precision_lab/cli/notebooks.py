@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from html import unescape
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def _voila(notebooks: dict[str, Any], options: argparse.Namespace, ip: str) -> i
     with tempfile.TemporaryDirectory() as folder:
         for name, notebook in notebooks.items():
             nbformat.write(notebook, Path(folder, name))
-        target = next(iter(notebooks)) if len(notebooks) == 1 else "."
+        target = next(iter(notebooks)) if len(notebooks) == 1 else folder
         # A kernel is a few hundred megabytes, and a closed tab does not always say so.
         culling = ["--MappingKernelManager.cull_idle_timeout=600", "--MappingKernelManager.cull_interval=60"]
         return _server(
@@ -94,7 +95,7 @@ def check(_: argparse.Namespace) -> int:
             shown = " ".join(
                 str(state.get("value")) for state in notebooks.widget_states(notebooks.execute(path)).values()
             )
-            problem = "".join(re.findall('role="alert">(.*?)</div>', shown)[:1])
+            problem = unescape("".join(re.findall('role="alert">(.*?)</div>', shown)[:1]))
         except ValueError as error:
             problem = str(error)
         failures += bool(problem)

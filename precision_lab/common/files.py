@@ -22,6 +22,8 @@ def save_text(path: str | Path, text: str) -> Path:
         if path.exists():
             shutil.copymode(path, draft)
         os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot save {path}: {error.strerror or error}") from None
     finally:
         draft.unlink(missing_ok=True)
     return path

@@ -42,7 +42,8 @@ def _gradient_metrics(products: torch.Tensor) -> dict[str, float]:
 
 def _with_error_bars(rows: list[dict[str, Any]], keys: list[str]) -> pd.DataFrame:
     groups = pd.DataFrame(rows).groupby(keys, sort=False)
-    return groups.mean(skipna=False).join(groups.sem().add_suffix("_sem"))
+    means = groups.mean().mask(groups.count().lt(groups.size(), axis=0))  # a NaN in any batch shows
+    return means.join(groups.sem().add_suffix("_sem"))
 
 
 @dataclass(repr=False, eq=False)

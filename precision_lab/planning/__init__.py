@@ -192,8 +192,8 @@ def search(
     for seed, batch in enumerate(batches):
         rows += score_batch(subject, batch, recipes, seed)
         advance()
-    by_layer = pd.DataFrame(rows).groupby(["layer", "recipe"], sort=False)
-    means = by_layer[["flops", "forward", "gradient"]].sum(skipna=False) / len(batches)
+    by_layer = pd.DataFrame(rows).fillna(np.inf).groupby(["layer", "recipe"], sort=False)
+    means = by_layer[["flops", "forward", "gradient"]].sum() / len(batches)
     scores = by_layer[["outputs", "inputs"]].first().join(means)
     units, allowed = (
         units_of(scores.index.unique("layer"), groups),

@@ -70,7 +70,7 @@ class Assignment:
             return np.array(table[list(recipes)].groupby(unit_of).agg(how))
 
         forward, gradient, flops = (
-            by_unit(scores[key].fillna(np.inf).unstack()) for key in ("forward", "gradient", "flops")
+            by_unit(scores[key].unstack()) for key in ("forward", "gradient", "flops")
         )
         usable = by_unit(allowed, "all") & np.isfinite(forward + gradient)
         if not usable.any(1).all():

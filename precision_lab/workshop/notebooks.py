@@ -1,11 +1,12 @@
 """The notebooks that come with the package: finding, copying and running them."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
+from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 
 from ..common.files import save_text
@@ -22,6 +23,8 @@ def lessons() -> list[Path]:
 
 def copy_to(folder: Path) -> Iterator[Path]:
     """Copies those that are not there yet, and yields those that are there and differ."""
+    if folder.is_file():
+        raise ValueError(f"{folder} exists, and is not a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     for source in sorted(FOLDER.glob("*.ipynb")):
         target, text = folder / source.name, source.read_text("utf-8")
@@ -56,8 +59,13 @@ def without_exercises(notebook: NotebookNode) -> NotebookNode:
 
 def execute(path: Path) -> NotebookNode:
     """Runs it in a fresh kernel. The widgets' final state is in its metadata."""
+    client = NotebookClient(read(path), timeout=600, extra_arguments=["--log-level=ERROR"])
     try:
-        return NotebookClient(read(path), timeout=600, extra_arguments=["--log-level=ERROR"]).execute()
+        return client.execute()
+    except (AssertionError, CancelledError):  # nbclient takes Ctrl+C itself, stops the kernel, and then trips
+        raise KeyboardInterrupt from None
+    except DeadKernelError:
+        raise ValueError(f"The kernel died in {path.name}, perhaps for lack of memory.") from None
     except CellExecutionError as error:
         raise ValueError(f"{path.name} failed with {error.ename}: {error.evalue}") from None
 

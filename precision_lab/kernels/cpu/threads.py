@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,10 @@ def _pool_size() -> int:
 def compiled(function: Any, **options: Any) -> Any:
     """A kernel that Python calls, cached on disk."""
     function.__qualname__ += _VERSION
-    return numba.njit(nogil=True, cache=True, **_OPTIONS, **options)(function)
+    kernel = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+    with suppress(RuntimeError):  # no folder can be written to, so each process compiles
+        kernel.enable_caching()
+    return kernel
 
 
 def parallel(function: Any) -> Callable[..., Any]:

@@ -96,7 +96,9 @@ class Gemm(Displayed):
         return milliseconds(self._run, self._output.device)
 
     def _in_float64(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        product, c = a.double() @ b.double(), self._problem.c
+        wide, c = b.double(), self._problem.c
+        bands = [band.double() @ wide for band in a.split(max((1 << 20) // (a.shape[-1] or 1), 256), -2)]
+        product = torch.cat(bands, -2) if len(bands) > 1 else bands[0]  # a band of a stays in cache
         return (product if c is None else product + c.double()).reshape(self._problem.shape)
 
     @cached_property

@@ -59,7 +59,9 @@ def without_exercises(notebook: NotebookNode) -> NotebookNode:
 
 def execute(path: Path) -> NotebookNode:
     """Runs it in a fresh kernel. The widgets' final state is in its metadata."""
-    client = NotebookClient(read(path), timeout=600, extra_arguments=["--log-level=ERROR"])
+    client = NotebookClient(
+        read(path), timeout=600, shutdown_kernel="immediate", extra_arguments=["--log-level=ERROR"]
+    )
     try:
         return client.execute()
     except (AssertionError, CancelledError):  # nbclient takes Ctrl+C itself, stops the kernel, and then trips

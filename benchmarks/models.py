@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -51,9 +50,9 @@ def rows() -> Iterator[list[str]]:
                 else {"input_ids": ids, "labels": ids}
             )
             rounds = [
-                {key: seconds(m, batch, context) for key, (m, context) in rivals.items()} for _ in range(4)
+                {key: seconds(m, batch, context) for key, (m, context) in rivals.items()} for _ in range(5)
             ][1:]
-            times = {key: statistics.median(each[key] for each in rounds) for key in rivals}
+            times = {key: min(each[key] for each in rounds) for key in rivals}
             ratios = (
                 f"{times[key] / times['fp32']:.2f}×" if key in times else "" for key in (*RECIPES, "torchao")
             )

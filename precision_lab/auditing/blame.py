@@ -90,9 +90,8 @@ def _diagnoses(
                     followers.append(leader.site)
                 found.append(diagnosis)
                 if not experiments.is_cheap:  # the next round finds any other fault
-                    return found, [
-                        other for other in candidates if other is not site and _follows(other, site)
-                    ]
+                    near = _right_after(site.some(4)).keys()
+                    return found, [other for other in candidates if other is not site and near & other.ops]
         if found:
             return found, followers
     return [], []
@@ -123,7 +122,7 @@ def _merged(diagnoses: list[Diagnosis]) -> list[list[Diagnosis]]:
 
 
 def blame(experiments: Experiments) -> list[Finding]:
-    """Worst first. Each is confirmed twice: it does harm alone, and the error falls when it is kept wide."""
+    """Each does harm alone. A mild one must also take its error away when it is kept wide."""
     errors, wide, findings = experiments.real, set[Site](), dict[tuple[str, ...], Finding]()
     for _ in range(ROUNDS):
         failing = {outcome: error for outcome, error in errors.items() if error >= outcome.limit}

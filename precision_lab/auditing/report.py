@@ -162,7 +162,9 @@ def _plot(steps: list[Step], findings: list[Finding]) -> str:
                 .replace("_backward_data", "′")
                 .replace("_backward", "′")[:14]
             )
-            parts.append(text(x(i), y(step.rel_error) + (-9 if i % 2 else 18), name, "middle"))
+            parts.append(
+                text(x(i), y(step.rel_error) + (-9 if i % 2 and step.rel_error < 10 else 18), name, "middle")
+            )
         radius = 4 if len(shown) < 80 else 2.5
         parts.append(
             f'<circle cx="{x(i):.0f}" cy="{y(step.rel_error):.0f}" r="{radius}" fill="{ERROR}">'

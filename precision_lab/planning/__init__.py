@@ -1,7 +1,7 @@
 """Searching for a recipe for each layer."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -19,7 +19,7 @@ from ..models.plan import Plan
 from ..models.subject import LossFunction, Subject, as_batches
 from ..recipes import Notice, Recipe, RecipeLike, recipe
 from .assignment import FUSED, Assignment, relative_time, units_of
-from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search
+from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search, caveats
 from .scores import score_batch
 
 __all__ = ["Search", "search"]
@@ -44,7 +44,7 @@ def _budget(budget: float | Mapping[str, float]) -> tuple[str, float]:
 
 def _runnable(each: Recipe, gpu: GPU | None) -> Recipe:
     if relative_time(each) <= 1:  # float32 needs no tensor core
-        replace(each, hardware=gpu)
+        replace(each, hardware=gpu)  # raises Unsupported
     return each
 
 
@@ -116,33 +116,6 @@ def _choose(problem: Assignment, result: Search, kind: str, limit: float) -> np.
     return kept
 
 
-def _caveats(model: nn.Module, result: Search, gpu: GPU | None) -> Iterator[str]:
-    shapes, narrow = result.scores[["outputs", "inputs"]], result.narrowest[0]
-    # Without a GPU the misfits are searched like any layer, and with one they are kept wide.
-    tried = {layer: narrow if gpu else name for layer, name in result.choices[0].items()}
-    if misfits := [
-        k for k, name in tried.items() if (shapes.loc[k, name] % result.recipes[name].side_multiple).any()
-    ]:
-        way_out = f"so on {gpu} they stay wide" if gpu else "so an export will too. Pass hardware="
-        yield f"GPU kernels refuse the shapes of {len(misfits)} layers, such as {misfits[0]}, {way_out}."
-    matrices = {
-        f"{owner}.{name}".lstrip("."): x.numel()
-        for owner, module in model.named_modules()
-        for name, x in module.named_parameters(recurse=False)
-        if sum(side > 1 for side in x.shape) > 1 and not isinstance(module, nn.Embedding)
-    }
-    if outside := {
-        name: n
-        for name, n in matrices.items()
-        if name.removesuffix("weight").rstrip(".") not in tried and name not in tried
-    }:
-        yield (
-            f"{percent(sum(outside.values()) / sum(matrices.values()))} of the weights, "
-            f"such as {max(outside, key=outside.__getitem__)}, "
-            "ran in no linear layer. The plan, its share and its estimates leave them out."
-        )
-
-
 def search(
     model: nn.Module,
     batches: Iterable[Any],
@@ -195,16 +168,14 @@ def search(
     by_layer = pd.DataFrame(rows).fillna(np.inf).groupby(["layer", "recipe"], sort=False)
     means = by_layer[["flops", "forward", "gradient"]].sum() / len(batches)
     scores = by_layer[["outputs", "inputs"]].first().join(means)
-    units, allowed = (
-        units_of(scores.index.unique("layer"), groups),
-        _allowed(scores, recipes, offered, pins, gpu),
-    )
+    units = units_of(scores.index.unique("layer"), groups)
+    allowed = _allowed(scores, recipes, offered, pins, gpu)
     problem = Assignment.of(scores, recipes, units, allowed, narrowest, gradient_weight)
     result = Search(scores, recipes, units, allowed, narrowest, notes, subject, as_batches(held_out))
 
     chosen = _choose(problem, result, kind, limit)
     result.add(CHOSEN, problem.choice(chosen))
-    notes += _caveats(model, result, gpu)
+    notes += caveats(model, result, gpu)
     rival_time = problem.total(problem.time, chosen)
     result.add(ENDS, problem.choice(problem.first_and_last(rival_time)))
     advance()

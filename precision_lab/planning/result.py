@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from ..common.display import Displayed, percent
+from ..hardware import GPU
 from ..models.emulate import emulate
 from ..models.plan import Plan, PlanLike
 from ..models.subject import Subject, kl_divergence
@@ -143,3 +145,30 @@ class Search(Displayed):
             f"{chosen.time:.2f}× the matmul time, {chosen.weight_memory:.2f}× the weights' memory",
         )
         yield from (("note", note) for note in self.notes)
+
+
+def caveats(model: nn.Module, result: Search, gpu: GPU | None) -> Iterator[str]:
+    shapes, narrow = result.scores[["outputs", "inputs"]], result.narrowest[0]
+    # Without a GPU the misfits are searched like any layer, and with one they are kept wide.
+    tried = {layer: narrow if gpu else name for layer, name in result.choices[0].items()}
+    if misfits := [
+        k for k, name in tried.items() if (shapes.loc[k, name] % result.recipes[name].side_multiple).any()
+    ]:
+        way_out = f"so on {gpu} they stay wide" if gpu else "so an export will too. Pass hardware="
+        yield f"GPU kernels refuse the shapes of {len(misfits)} layers, such as {misfits[0]}, {way_out}."
+    matrices = {
+        f"{owner}.{name}".lstrip("."): x.numel()
+        for owner, module in model.named_modules()
+        for name, x in module.named_parameters(recurse=False)
+        if sum(side > 1 for side in x.shape) > 1 and not isinstance(module, nn.Embedding)
+    }
+    if outside := {
+        name: n
+        for name, n in matrices.items()
+        if name.removesuffix("weight").rstrip(".") not in tried and name not in tried
+    }:
+        yield (
+            f"{percent(sum(outside.values()) / sum(matrices.values()))} of the weights, "
+            f"such as {max(outside, key=outside.__getitem__)}, "
+            "ran in no linear layer. The plan, its share and its estimates leave them out."
+        )

@@ -253,6 +253,17 @@ RECIPES = {
 RecipeLike = Recipe | str
 
 
+def shortest(given: Recipe) -> RecipeLike:
+    """A preset's name, or else the recipe itself."""
+    return given.name if given == RECIPES.get(given.name) else given
+
+
+def recipe_code(given: RecipeLike) -> str:
+    """Python source that gives this recipe to a `precision_lab` call."""
+    short = shortest(recipe(given))
+    return repr(short) if isinstance(short, str) else f"lab.Recipe.from_json({short.to_json()!r})"
+
+
 def recipe(
     preset: RecipeLike, dtype: FormatLike | None = None, fp8: bool | None = None, **parts: Any
 ) -> Recipe:

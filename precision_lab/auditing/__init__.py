@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from ..common.display import dtype_name
 from .blame import blame
 from .experiments import Experiments
-from .findings import KINDS, Finding, dtype_name, op_name
+from .findings import KINDS, Finding, op_name
 from .mismatch import dtype_mismatch
 from .outcomes import find_outcomes
 from .recorder import Originals, Recorder

@@ -42,10 +42,6 @@ def op_name(op: Op) -> str:
     return f"{'precision_lab' if op.name in aten.OWN_KERNELS else 'aten'}.{op.name}"
 
 
-def dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def amount(error: float) -> str:
     if not math.isfinite(error):
         return "NaN or infinite"

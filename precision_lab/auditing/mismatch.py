@@ -5,7 +5,8 @@ import traceback
 
 import torch
 
-from .findings import Finding, dtype_name, line_of, op_name
+from ..common.display import dtype_name
+from .findings import Finding, line_of, op_name
 from .places import is_dense, is_users
 from .recorder import Failure, Recorder
 from .tape import Place, Ref, tensors_in

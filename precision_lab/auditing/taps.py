@@ -82,7 +82,6 @@ def results_of(recorder: Recorder, result: Any) -> list[Tap]:
     learned = downstream(
         op for op in recorder.ops if is_product(op) or any(r.storage.role == "parameter" for r in op.reads)
     )
+    fixed = used.keys() - learned.keys()
     # A position code's error grows with the length, so a short call understates its effect on the result.
-    return taps + [
-        tap for tap in during if tap.role == "table" and tap.ref.writer in used.keys() - learned.keys()
-    ]
+    return taps + [tap for tap in during if tap.role == "table" and tap.ref.writer in fixed]

@@ -70,10 +70,8 @@ def serve(options: argparse.Namespace) -> int:
 
     pages = {path.name: notebooks.without_exercises(notebooks.read(path)) for path in notebooks.lessons()}
     pages["explore.ipynb"] = notebooks.explorer("files=False")  # visitors must not browse this machine
-    for cell in (cell for page in pages.values() for cell in page.cells if cell.cell_type == "markdown"):
-        cell.source = re.sub(
-            r"\[([^]]*)\]\((\w+\.ipynb)\)", lambda m: m[0] if m[2] in pages else m[1], cell.source
-        )
+    for page in pages.values():
+        notebooks.relink(page, {Path(name).stem for name in pages}, ".ipynb")
     return _voila(pages, options, options.ip)
 
 

@@ -9,6 +9,10 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.3g}%" if fraction < 9.995 else f"{100 * fraction:,.0f}%"
 
 
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def aligned(rows: Iterable[Sequence[str]]) -> list[str]:
     """Indented lines with their columns lined up."""
     rows = list(rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..common.display import Displayed
+from ..common.display import Displayed, dtype_name
 from ..common.memory import require_memory
 from .entries import Entries, Entry, Skipped
 from .files import read_path
@@ -53,7 +53,7 @@ class Tensors(Displayed, Mapping[str, torch.Tensor]):
     def _rows(self) -> Iterator[tuple[str, str, str, str]]:
         for name, entry in islice(self._entries.items(), SHOWN):
             shape = "×".join(map(str, entry.shape)) or "scalar"
-            yield name, shape, str(entry.dtype).removeprefix("torch."), entry.note
+            yield name, shape, dtype_name(entry.dtype), entry.note
         if len(self) > SHOWN:
             yield f"and {len(self) - SHOWN:,} more", "", "", ""
         for name, reason in islice(self.skipped.items(), SHOWN):

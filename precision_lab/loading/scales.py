@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from ..common.display import dtype_name
 from .entries import Entry
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -46,7 +47,7 @@ def dequantized(values: Entry, scales: Entry, source: str) -> Entry:
         if size
     ):
         per += " (an even division would also fit the scales, and give other values)"
-    stored = str(values.dtype).removeprefix("torch.")
+    stored = dtype_name(values.dtype)
     return Entry(values.shape, torch.float32, read, f"dequantised from {stored} with {source}, per {per}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import save_text
-from ..recipes import RECIPES, Delayed, Recipe, RecipeLike, recipe
+from ..recipes import Delayed, Recipe, RecipeLike, recipe, shortest
 
 PLAN_VERSION = 1
 PlanLike = RecipeLike | Mapping[str, RecipeLike]
@@ -56,8 +56,8 @@ def save_plan(plan: PlanLike, path: str | Path) -> Path:
     """Writes a recipe or a plan as JSON, whole or not at all. A preset is written as its name."""
 
     def stored(given: RecipeLike) -> Any:
-        chosen = recipe(given)
-        return chosen.name if chosen == RECIPES.get(chosen.name) else json.loads(chosen.to_json())
+        chosen = shortest(recipe(given))
+        return chosen if isinstance(chosen, str) else json.loads(chosen.to_json())
 
     globs = plan if isinstance(plan, Mapping) else {"*": plan}
     data = {"version": PLAN_VERSION, "plan": {glob: stored(each) for glob, each in globs.items()}}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ..common.display import Displayed, percent
+from ..common.display import Displayed, dtype_name, percent
 from ..formats import Format, FormatLike, get_format
 from .cast import cast
 from .stats import amax, norm, relative
@@ -32,9 +32,7 @@ class Leaf(NamedTuple):
 
     @property
     def dtypes(self) -> str:
-        return " → ".join(
-            str(dtype).removeprefix("torch.") for dtype in dict.fromkeys((self.before, self.after))
-        )
+        return " → ".join(dtype_name(dtype) for dtype in dict.fromkeys((self.before, self.after)))
 
 
 @dataclasses.dataclass(repr=False, eq=False)

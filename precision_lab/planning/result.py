@@ -15,7 +15,7 @@ from ..hardware import GPU
 from ..models.emulate import emulate
 from ..models.plan import Plan, PlanLike
 from ..models.subject import Subject, kl_divergence
-from ..recipes import RECIPES, Recipe
+from ..recipes import RECIPES, Recipe, shortest
 from .assignment import Choice, relative_time
 
 CHOSEN, SEARCHED, ENDS, UNIFORM, RANDOM, EDITED = (
@@ -61,9 +61,7 @@ class Search(Displayed):
         return "loss_gap" if self._exact and self._exact[0][1] is None else "kl"
 
     def plan_of(self, choice: Choice) -> dict[str, str | Recipe]:
-        named = {
-            name: name if recipe == RECIPES.get(name) else recipe for name, recipe in self.recipes.items()
-        }
+        named = {name: shortest(recipe) for name, recipe in self.recipes.items()}
         return {escape(layer): named[name] for layer, name in choice.items()}
 
     def estimate(self, choice: Choice) -> dict[str, float]:

@@ -13,7 +13,7 @@ from ..common.display import percent
 from ..figures.models import training_curves
 from ..models.optimizer import Updates
 from ..models.train import Row, side_by_side
-from ..recipes import RECIPES, RecipeLike, recipe
+from ..recipes import RECIPES, RecipeLike, recipe, recipe_code
 from .view import Drawing, View, badge, checkbox, dropdown, keywords, row
 
 NOISE_SEEDS, SECONDS_PER_REDRAW = 2, 0.5
@@ -90,10 +90,7 @@ class TrainingView(View):
             )
             recipes = [self._offered[name] for name in names]
             history = side_by_side(recipes, self._steps, 0, Updates(**toggles), NOISE_SEEDS, self._device)
-            given = [
-                repr(r.name) if r == RECIPES.get(r.name) else f"lab.Recipe.from_json({r.to_json()!r})"
-                for r in recipes
-            ]
+            given = map(recipe_code, recipes)
             settings = keywords({"steps": self._steps, "device": self._device, **toggles})
             self._rows, self._trained = [], f"log = lab.train([{', '.join(given)}], {settings})"
             self._stop.clear()

@@ -8,7 +8,7 @@ from ..common.display import percent
 from ..figures.plans import frontier_panel, layer_grid, plan_panel
 from ..figures.style import compose
 from ..planning.result import EDITED, Search
-from ..recipes import Recipe
+from ..recipes import Recipe, recipe_code
 from .view import Drawing, View, buttons, dropdown, row
 
 HINT = "Click a point to see its plan. Click a cell, or pick a layer above, to change that layer's recipe."
@@ -92,9 +92,8 @@ class SearchView(View):
 
 
 def _code(plan: dict[str, Any]) -> str:
-    def value(recipe: str | Recipe) -> str:
-        return repr(recipe) if isinstance(recipe, str) else f"lab.Recipe.from_json({recipe.to_json()!r})"
-
     return (
-        "plan = {\n" + "".join(f"    {layer!r}: {value(recipe)},\n" for layer, recipe in plan.items()) + "}"
+        "plan = {\n"
+        + "".join(f"    {layer!r}: {recipe_code(recipe)},\n" for layer, recipe in plan.items())
+        + "}"
     )

@@ -9,7 +9,7 @@ import torch
 from IPython.display import HTML
 
 from ..auditing import KINDS, audit
-from ..common.display import percent
+from ..common.display import dtype_name, percent
 from ..common.errors import require_choice
 from ..widgets import interact
 from ..widgets.view import View
@@ -107,7 +107,9 @@ def mystery(function: Callable[..., torch.Tensor]) -> View | Check:
         return Check(False, f"It must return a tensor of shape {tuple(exact.shape)}, not {shape}.", ())
     wrong, kind = error(report.result, exact), report.findings[0].kind if report.findings else "no fault"
     got, right = (", ".join(f"{value:.3g}" for value in x.tolist()) for x in (report.result, exact))
-    shapes = " and ".join(f"{str(x.dtype)[6:]} {tuple(x.shape)} up to {x.abs().max():.0f}" for x in arguments)
+    shapes = " and ".join(
+        f"{dtype_name(x.dtype)} {tuple(x.shape)} up to {x.abs().max():.0f}" for x in arguments
+    )
     facts = f"Given {shapes}, it returns {got}. The right answer is {right}."
 
     def diagnose(your_diagnosis: str = "?", ask_the_auditor: bool = False) -> tuple[Any, str]:

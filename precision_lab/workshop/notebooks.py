@@ -1,7 +1,8 @@
 """The notebooks that come with the package: finding, copying and running them."""
 
+import re
 from asyncio import CancelledError
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import nbformat
@@ -55,6 +56,17 @@ def without_exercises(notebook: NotebookNode) -> NotebookNode:
         cells += [cell] * ("exercise" not in tags)
     notebook.cells = cells
     return notebook
+
+
+def relink(notebook: NotebookNode, present: Collection[str], suffix: str) -> None:
+    """Points links at the pages of the notebooks that are present. A link to any other becomes text."""
+
+    def link(match: re.Match[str]) -> str:
+        return f"[{match[1]}]({match[2]}{suffix})" if match[2] in present else match[1]
+
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = re.sub(r"\[([^]]*)\]\((\w+)\.ipynb\)", link, cell.source)
 
 
 def execute(path: Path) -> NotebookNode:

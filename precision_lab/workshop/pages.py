@@ -1,6 +1,5 @@
 """Notebooks as static HTML pages, with their figures, that need no Python and no network."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from importlib.resources import files
@@ -11,7 +10,7 @@ from nbconvert import HTMLExporter
 from pygments.formatters import HtmlFormatter
 
 from ..common.files import save_text
-from .notebooks import execute, widget_states
+from .notebooks import execute, relink, widget_states
 
 _STYLE = """
 body { font: 17px/1.5 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em; }
@@ -53,13 +52,8 @@ def _still(states: Mapping[str, Any], name: str) -> str:
 def _page(path: Path, linked: set[str]) -> str:
     notebook = execute(path)
     states, _ = widget_states(notebook), notebook.metadata.pop("widgets", None)
+    relink(notebook, linked, ".html")
     for cell in notebook.cells:
-        if cell.cell_type == "markdown":
-            cell.source = re.sub(
-                r"\[([^]]*)\]\((\w+)\.ipynb\)",
-                lambda m: f"[{m[1]}]({m[2]}.html)" if m[2] in linked else m[1],
-                cell.source,
-            )
         for output in cell.get("outputs", ()):
             if view := output.get("data", {}).get("application/vnd.jupyter.widget-view+json"):
                 output.data = {"text/html": _still(states, view["model_id"])}

@@ -26,17 +26,20 @@ class Notice(UserWarning):
     """An explicit setting changed a preset, or changed nothing."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Delayed:
     """Delayed scaling for an operand. The history itself lives in a run."""
 
-    format: FormatLike = "e4m3"
-    history: int = 1024
-    algo: str = "max"
-    margin: int = 0
+    format: Format
+    history: int
+    algo: str
+    margin: int
 
-    def __post_init__(self) -> None:
-        vars(self).update(format=self.scaler().format)
+    def __init__(
+        self, format: FormatLike = "e4m3", history: int = 1024, algo: str = "max", margin: int = 0
+    ) -> None:
+        checked = DelayedScaler(format, history, algo, margin)
+        vars(self).update(format=checked.format, history=history, algo=algo, margin=margin)
 
     def scaler(self) -> DelayedScaler:
         return DelayedScaler(self.format, self.history, self.algo, self.margin)
@@ -97,7 +100,8 @@ class Recipe(Displayed):
 
     Weights and biases are rounded to `param_dtype`, and a layer's inputs, outputs and gradients to
     `output_dtype`; "fp32" rounds nothing. With `cast_inputs`, the model's own floating-point inputs are
-    rounded to `param_dtype` as well, except for the paths in `keep`.
+    rounded to `param_dtype` as well, except for the paths in `keep`. Convolutions follow the recipe only
+    with `convolutions`.
     """
 
     name: str
@@ -109,6 +113,7 @@ class Recipe(Displayed):
     output_dtype: Format = FP32
     cast_inputs: bool = False
     keep: tuple[str, ...] = ()
+    convolutions: bool = field(default=False, kw_only=True)
     notices: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
@@ -119,6 +124,8 @@ class Recipe(Displayed):
             keep=(self.keep,) if isinstance(self.keep, str) else tuple(self.keep),
             notices=tuple(self.notices),
         )
+        if not isinstance(self.convolutions, bool):
+            raise TypeError(f"convolutions must be True or False, not {self.convolutions!r}.")
         if self.keep and not self.cast_inputs:
             raise ValueError("keep has no effect without cast_inputs=True.")
         for name in OPERANDS:
@@ -145,11 +152,16 @@ class Recipe(Displayed):
             yield name, tensors[1], getattr(self, name).right
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether any operand has 8 bits or fewer."""
+        return any(cast.format.bits <= 8 for _, _, cast in self.casts())
+
+    @property
     def side_multiple(self) -> int:
         """What both sides of a weight must be multiples of, for Transformer Engine and cuBLAS."""
         schemes = [scheme for name in OPERANDS for scheme in getattr(self, name).schemes]
         is_mx = any(str(scheme.scale).startswith("e8m0") for scheme in schemes)
-        return 32 if is_mx else 16 if any(scheme.format.bits <= 8 for scheme in schemes) else 1
+        return 32 if is_mx else 16 if self.is_narrow else 1
 
     def to_json(self) -> str:
         return json.dumps({"version": RECIPE_VERSION, "recipe": _encode(self)}, indent=2)
@@ -184,6 +196,7 @@ class Recipe(Displayed):
             if self.cast_inputs
             else "not cast",
         )
+        yield "convolutions", "follow the recipe" if self.convolutions else "left out"
         yield from (("notice", notice) for notice in self.notices)
 
 
@@ -200,10 +213,9 @@ def _encode(value: Any) -> Any:
     if isinstance(value, Format | GPU) and value == (FORMATS | GPUS).get(value.name):
         return value.name
     if is_dataclass(value):
-        return {
-            "type": type(value).__name__,
-            **{f.name: _encode(getattr(value, f.name)) for f in fields(value)},
-        }
+        # Keyword-only settings are opt-in, and are written only where they are on.
+        stored = [f.name for f in fields(value) if not f.kw_only or getattr(value, f.name) != f.default]
+        return {"type": type(value).__name__, **{name: _encode(getattr(value, name)) for name in stored}}
     return list(map(_encode, value)) if isinstance(value, tuple) else value
 
 
@@ -280,7 +292,7 @@ def recipe(
         preset = preset.lower() if isinstance(preset, str) else preset
         require_choice("recipe", preset, RECIPES)
     base, notices = preset if isinstance(preset, Recipe) else RECIPES[preset], []
-    narrow = any(scheme.format.bits <= 8 for name in OPERANDS for scheme in getattr(base, name).schemes)
+    narrow = base.is_narrow
     if fp8 is not None and fp8 != narrow:
         way_out = (
             "Choose fp32, bf16 or fp16 to train without it"

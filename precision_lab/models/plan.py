@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..common.files import save_text
-from ..recipes import Delayed, Recipe, RecipeLike, recipe, shortest
+from ..recipes import Recipe, RecipeLike, recipe, shortest
+from .layers import Layers, prefixes
 
 PLAN_VERSION = 1
 PlanLike = RecipeLike | Mapping[str, RecipeLike]
@@ -21,35 +22,51 @@ def matches(glob: str, name: str) -> bool:
 
 
 def require_matches(globs: Collection[str], names: Collection[str]) -> None:
-    known = set(names)
     for glob in globs:
-        if glob not in known and not any(matches(glob, name) for name in names):
+        if glob not in names and not any(matches(glob, name) for name in names):
             some = ", ".join([name for name in names if name][:8])
             raise ValueError(f"{glob!r} matches no module. The model's modules begin: {some}.")
 
 
 class Plan:
-    """Where globs overlap, the one with the most literal characters wins, and then the later one."""
+    """Where globs overlap, the one with the most literal characters wins, and then the later one.
+
+    Given a model's `Layers`, a glob that matches any of a layer's names covers that layer.
+    """
 
     def __init__(self, plan: PlanLike, names: Collection[str]) -> None:
         globs = plan if isinstance(plan, Mapping) else {"*": plan}
+        if not all(isinstance(glob, str) for glob in globs):
+            raise TypeError(f"A plan's keys must be module globs, not {list(globs)!r}.")
         require_matches(globs, names)
         self.recipes = {glob: recipe(value) for glob, value in globs.items()}
+        self._aliases = names.aliases if isinstance(names, Layers) else lambda name: [name]
         self._ranks = {glob: (len(glob) - glob.count("*"), at) for at, glob in enumerate(self.recipes)}
         self._wild = [glob for glob in self.recipes if re.search(r"[*?\[]", glob)]
         self._found: dict[str, Recipe | None] = {}
 
     @property
     def has_delayed_scaling(self) -> bool:
-        return any(isinstance(cast, Delayed) for each in self.recipes.values() for _, _, cast in each.casts())
+        return any(each.delayed(tensor) for each in self.recipes.values() for tensor in ("x", "weight", "dy"))
 
-    def __getitem__(self, name: str) -> Recipe | None:
-        if name not in self._found:
-            # A searched plan names every layer, so plain names are looked up and not matched in turn.
-            above = [name, *(name[: dot.start()] for dot in re.finditer(r"\.", name))]
-            globs = [glob for glob in above + self._wild if glob in self.recipes and matches(glob, name)]
-            self._found[name] = self.recipes[max(globs, key=self._ranks.__getitem__)] if globs else None
-        return self._found[name]
+    def globs_for(self, layer: str) -> list[str]:
+        """Every glob that covers the layer, whichever of them wins."""
+        # A searched plan names every layer, so plain names are looked up and not matched in turn.
+        return [
+            glob
+            for name in self._aliases(layer)
+            for glob in prefixes(name) + self._wild
+            if glob in self.recipes and matches(glob, name)
+        ]
+
+    def __getitem__(self, layer: str) -> Recipe | None:
+        if layer not in self._found:
+            named = [name for name in self._aliases(layer) if name in self.recipes]
+            if len({self.recipes[name] for name in named}) > 1:
+                raise ValueError(f"{named[0]!r} and {named[1]!r} are one layer, so they need one recipe.")
+            winner = max(self.globs_for(layer), key=self._ranks.__getitem__, default=None)
+            self._found[layer] = None if winner is None else self.recipes[winner]
+        return self._found[layer]
 
 
 def save_plan(plan: PlanLike, path: str | Path) -> Path:

@@ -14,12 +14,12 @@ from .models.emulate import Emulation, emulate
 from .models.plan import load_plan, save_plan
 from .models.train import read_log, train
 from .ops.cast import cast
-from .ops.delayed import DelayedScaler
+from .ops.delayed import Delayed, DelayedScaler
 from .ops.gemm import Gemm
 from .ops.inputs import cast_inputs
 from .ops.quantize import Quantized
 from .ops.scheme import SCHEMES, Scheme, get_scheme
-from .recipes import RECIPES, Delayed, Notice, Product, Recipe, recipe
+from .recipes import RECIPES, Notice, Product, Recipe, recipe
 
 if TYPE_CHECKING:
     from . import figures, samples, studies

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from .backends.device import SPLIT_INTERVAL
@@ -11,8 +12,9 @@ from .common.display import Displayed
 from .common.errors import require_choice
 from .formats import FORMATS, FP32, Format, FormatLike, get_format
 from .hardware import GPU, GPUS, TensorCore, get_gpu
-from .ops.delayed import DelayedScaler
-from .ops.problem import check_rotation
+from .ops.contraction import check_rotation
+from .ops.delayed import Delayed
+from .ops.quantizer import Quantizer
 from .ops.scheme import SCHEMES, Scheme, SchemeLike, get_scheme
 from .ops.tensor_core import make_plan
 
@@ -24,28 +26,6 @@ DTYPES = ("fp32", "bf16", "fp16")
 
 class Notice(UserWarning):
     """An explicit setting changed a preset, or changed nothing."""
-
-
-@dataclass(frozen=True, init=False)
-class Delayed:
-    """Delayed scaling for an operand. The history itself lives in a run."""
-
-    format: Format
-    history: int
-    algo: str
-    margin: int
-
-    def __init__(
-        self, format: FormatLike = "e4m3", history: int = 1024, algo: str = "max", margin: int = 0
-    ) -> None:
-        checked = DelayedScaler(format, history, algo, margin)
-        vars(self).update(format=checked.format, history=history, algo=algo, margin=margin)
-
-    def scaler(self) -> DelayedScaler:
-        return DelayedScaler(self.format, self.history, self.algo, self.margin)
-
-    def __str__(self) -> str:
-        return f"{self.format}, delayed ({self.algo} of {self.history}, margin {self.margin})"
 
 
 Cast = Scheme | Delayed
@@ -67,7 +47,7 @@ class Product:
         accumulate: FormatLike = "fp32",
         split_accumulator: bool = False,
     ) -> None:
-        left, right = (cast if isinstance(cast, Delayed) else get_scheme(cast) for cast in (left, right))
+        left, right = (cast if isinstance(cast, Quantizer) else get_scheme(cast) for cast in (left, right))
         vars(self).update(
             left=left, right=right, accumulate=get_format(accumulate), split_accumulator=split_accumulator
         )
@@ -75,8 +55,14 @@ class Product:
 
     @property
     def schemes(self) -> tuple[Scheme, Scheme]:
-        left, right = (Scheme(c.format) if isinstance(c, Delayed) else c for c in (self.left, self.right))
-        return left, right
+        return self.left.scheme, self.right.scheme
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same operands give the same result at any step."""
+        return not any(
+            side.has_state or side.scheme.rounding == "stochastic" for side in (self.left, self.right)
+        )
 
     def promote_every(self, gpu: GPU | None) -> int | None:
         if gpu is None or not self.split_accumulator:
@@ -86,12 +72,7 @@ class Product:
 
 
 def describe_cast(cast: Cast) -> str:
-    if isinstance(cast, Delayed):
-        return str(cast)
-    block = "×".join("all" if side == -1 else str(side) for side in cast.block) if cast.block else "tensor"
-    scale = [] if cast.scale == 1 else [f"{cast.scale} scale per {block}"]
-    rounding = [] if cast.rounding == "nearest_even" else [cast.rounding]
-    return ", ".join([str(cast.format), *scale, *rounding, *["Hadamard"] * cast.hadamard])
+    return cast.describe()
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,13 +118,23 @@ class Recipe(Displayed):
                     self.hardware, product.schemes, product.accumulate, product.promote_every(self.hardware)
                 )
         for _, tensor, cast in self.casts():
-            if isinstance(cast, Delayed) and cast != self.delayed(tensor):
+            if cast.has_state and cast != self.delayed(tensor):
                 raise ValueError(f"{tensor} has one amax history, so its products need the same Delayed.")
 
     def delayed(self, tensor: str) -> Delayed | None:
         """How "x", "weight" or "dy" is scaled, if any product delays it."""
-        casts = (cast for _, operand, cast in self.casts() if operand == tensor)
-        return next((cast for cast in casts if isinstance(cast, Delayed)), None)
+        return self.stateful.get(tensor)
+
+    @cached_property
+    def stateful(self) -> dict[str, Any]:
+        """The quantizer of each tensor that has a history."""
+        return {tensor: cast for _, tensor, cast in self.casts() if cast.has_state}
+
+    @cached_property
+    def amax_sources(self) -> set[tuple[str, str]]:
+        """The (product, tensor) whose amaxes enter a history. x and the weight enter it only once."""
+        casts = [(name, tensor) for name, tensor, cast in self.casts() if cast.has_state]
+        return {(name, tensor) for name, tensor in casts if name == "fprop" or ("fprop", tensor) not in casts}
 
     def casts(self) -> Iterator[tuple[str, str, Cast]]:
         """The product, the tensor and the cast of all six operands."""

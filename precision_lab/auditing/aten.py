@@ -6,7 +6,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
+
+from ..common import torch_private
 
 _ops = torch.ops.aten
 
@@ -65,7 +66,7 @@ def base_name(name: str) -> str:
 
 
 def is_pointwise(function: Any) -> bool:
-    return isinstance(function, OpOverload) and _is_pointwise(function)
+    return isinstance(function, torch_private.Operator) and _is_pointwise(function)
 
 
 @cache
@@ -75,13 +76,10 @@ def _is_pointwise(function: Any) -> bool:
 
 @cache
 def is_composite(function: Any) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    name = function.name()
-    return (
-        function.namespace == "aten"
-        and has_kernel(name, "CompositeImplicitAutograd")
-        and not has_kernel(name, "CPU")
+    has_steps = function.namespace == "aten" and torch_private.has_kernel(
+        function, "CompositeImplicitAutograd"
     )
+    return has_steps and not torch_private.has_kernel(function, "CPU")
 
 
 def promotes(function: Any, base: str) -> bool:
@@ -97,7 +95,7 @@ def rounds_once(function: Any, base: str) -> bool:
 @cache
 def written_arguments(function: Any) -> tuple[tuple[int, str], ...]:
     """Batch norm updates its running statistics although its schema does not say so."""
-    schema = function._schema
+    schema = torch_private.schema_of(function)
     hidden = ("running_mean", "running_var") if re.search("batch_norm$", schema.name) else ()
     return tuple(
         (position, argument.name)
@@ -108,14 +106,17 @@ def written_arguments(function: Any) -> tuple[tuple[int, str], ...]:
 
 @cache
 def _takes_dtype(function: Any) -> bool:
-    return any(argument.name == "dtype" and argument.kwarg_only for argument in function._schema.arguments)
+    return any(
+        argument.name == "dtype" and argument.kwarg_only
+        for argument in torch_private.schema_of(function).arguments
+    )
 
 
 def is_random(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Dropout's mask is kept, and so it does not count."""
     if torch.Tag.nondeterministic_seeded not in function.tags or function is _ops.native_dropout.default:
         return False
-    names = [argument.name for argument in function._schema.arguments]
+    names = [argument.name for argument in torch_private.schema_of(function).arguments]
     return "dropout_p" not in names or bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))
 
 
@@ -142,7 +143,7 @@ def call_wide(function: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dty
         args = [dtype if isinstance(arg, torch.dtype) else arg for arg in args]
         kwargs = (
             kwargs | {"dtype": dtype}
-            if isinstance(function, OpOverload) and _takes_dtype(function)
+            if isinstance(function, torch_private.Operator) and _takes_dtype(function)
             else kwargs
         )
     return _WIDE.get(function, function)(*args, **kwargs)

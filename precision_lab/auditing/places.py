@@ -3,7 +3,6 @@
 import re
 import sys
 import sysconfig
-import threading
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from ..common import torch_private
+from ..common.module_stack import ModuleStack
 from .tape import Place
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
@@ -38,40 +38,32 @@ def pattern(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def address(x: torch.Tensor) -> int:
-    return int(x.untyped_storage()._cdata)
-
-
 class Places:
     def __init__(self) -> None:
         self.tensors: dict[int, Named] = {}  # the modules' own, by the address of their storage
         self._modules: dict[nn.Module, str] = {}
-        self._running: dict[int, list[str]] = {}  # by thread
+        self._stack = ModuleStack(self._entering)
         self._forward: dict[int, Place] = {}  # by autograd's sequence number
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(register_module_forward_pre_hook(self._entering).remove)
-        undo.callback(register_module_forward_hook(self._leaving, always_call=True).remove)
+        self._stack.install(undo)
 
     def learn(self, root: nn.Module) -> None:
         for name, module in root.named_modules():
             self._modules.setdefault(module, name or type(module).__name__)
-            own = {"parameter": module._parameters, "buffer": dict(module._buffers.items()) | vars(module)}
+            buffers = dict(torch_private.own_buffers(module).items()) | vars(module)
+            own = {"parameter": torch_private.own_parameters(module), "buffer": buffers}
             for role, tensors in own.items():
                 for key, x in tensors.items():
                     if isinstance(x, torch.Tensor) and is_dense(x):
-                        self.tensors.setdefault(address(x), Named(f"{name}.{key}".lstrip("."), role, x))
+                        self.tensors.setdefault(
+                            torch_private.storage_address(x), Named(f"{name}.{key}".lstrip("."), role, x)
+                        )
 
-    def _stack(self) -> list[str]:
-        return self._running.setdefault(threading.get_ident(), [])
-
-    def _entering(self, module: nn.Module, _: Any) -> None:
+    def _entering(self, module: nn.Module, _: Any) -> tuple[str, None]:
         if module not in self._modules:
             self.learn(module)
-        self._stack().append(self._modules[module])
-
-    def _leaving(self, *_: Any) -> None:
-        del self._stack()[-1:]
+        return self._modules[module], None
 
     def here(self) -> Place:
         """An op that autograd runs is placed at the forward op whose gradient it computes."""
@@ -82,16 +74,16 @@ class Places:
             if "optim" in frame.f_code.co_filename:
                 instruction.append(frame.f_lasti)
             frame = frame.f_back
-        node, stack = torch._C._current_autograd_node(), self._stack()
-        forward = node and self._forward.get(node._sequence_nr())
+        node, stack = torch_private.running_node_number(), self._stack.running()
+        forward = None if node is None else self._forward.get(node)
         if forward and (by_autograd or frame is None):
             return forward._replace(backward=True)
-        module = stack[-1] if stack else forward.module if forward else ""
+        module = stack[-1].name or "" if stack else forward.module if forward else ""
         if frame is None:
             return Place("", 0, module, True)
         instruction.append(frame.f_lasti)
-        place = Place(frame.f_code.co_filename, frame.f_lineno, module, bool(node), tuple(instruction))
-        self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+        place = Place(frame.f_code.co_filename, frame.f_lineno, module, node is not None, tuple(instruction))
+        self._forward.setdefault(torch_private.last_node_number(), place)
         return place
 
 
@@ -99,4 +91,4 @@ def is_dense(x: torch.Tensor) -> bool:
     """Whether it is a view of memory that holds its values."""
     ordinary = type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     special = x.is_nested or x.is_meta or x.is_quantized or nn.parameter.is_lazy(x)
-    return ordinary and x.layout == torch.strided and not special and torch._C._has_storage(x)
+    return ordinary and x.layout == torch.strided and not special and torch_private.has_storage(x)

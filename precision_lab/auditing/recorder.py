@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..common import torch_private
+from ..common.torch_private import storage_address as address
 from ..formats import Format
 from . import aten
-from .places import Places, address, is_dense
+from .places import Places, is_dense
 from .tape import Op, Place, Ref, Storage, sample, swap, tensors_in
 
 Originals = Mapping[Any, torch.Tensor]  # by the name of a module's tensor, or by the tensor itself
@@ -50,14 +51,15 @@ def _dense(tree: Any) -> list[torch.Tensor]:
 
 def _is_leaf(x: torch.Tensor) -> bool:
     """A parameter's view made under `no_grad` also claims to be one."""
-    return x.requires_grad and not (x._base is not None and x._base.requires_grad) and x.is_leaf
+    base = torch_private.base_of(x)
+    return x.requires_grad and not (base is not None and base.requires_grad) and x.is_leaf
 
 
 def _identity(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(torch_private.DispatchMode):
     def __init__(self, originals: Originals) -> None:
         super().__init__()
         self.ops: list[Op] = []
@@ -141,7 +143,7 @@ class Recorder(TorchDispatchMode):
         self, name: str, kernel: Callable[[torch.Tensor], Any], x: torch.Tensor, format: Format
     ) -> Any:
         """Records one of this library's own kernels, which work on raw memory."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with torch_private.without_dispatch_modes(), torch_private.without_function_modes():
             read, result = self.ref(x), kernel(x)
             values = tensors_in(result)[0]
             op = Op(
@@ -197,10 +199,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns it into ops on plain tensors, which come back here
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_function_modes():
             if aten.is_composite(func):  # only in inference mode do these arrive whole
                 with self:
-                    return func._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                    return torch_private.run_decomposed(func, *args, **kwargs)
             if not (func.is_view or torch.Tag.inplace_view in func.tags):
                 return self._record(func, args, kwargs)
             result, base = func(*args, **kwargs), args[0]
@@ -299,16 +301,16 @@ class _AboveDispatch(TorchFunctionMode):
                 recorder.failure = Failure(error, f"aten.{name}", operands, recorder.places.here())
             raise
         if func in _EXPORTS:
-            with _disable_current_modes():
+            with torch_private.without_dispatch_modes():
                 recorder.export(args[0], shared=func is not torch.Tensor.tolist)
         elif func in _BACKWARD and not self._differentiated:  # an optimiser step may clear them
             self._differentiated = True
-            with _disable_current_modes():
+            with torch_private.without_dispatch_modes():
                 recorder.tap_gradients()
         elif func in _LITERALS and result.is_floating_point() and result.itemsize < 8 and is_dense(result):
             data = args[func is torch.Tensor.new_tensor :][:1]
             if data and not tensors_in(data):
-                with _disable_current_modes():
+                with torch_private.without_dispatch_modes():
                     exact = torch.tensor(data[0], dtype=torch.float64, device=result.device)
                     recorder.ref(result, made=True)
                     recorder.record_rounding(exact, result, "lift_fresh")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..common import torch_private
 from .recorder import Recorder, Tap
 from .sites import is_product
 from .tape import Ref, downstream, upstream
@@ -18,8 +19,8 @@ from .tape import Ref, downstream, upstream
 def undisturbed() -> Iterator[None]:
     """For replays, which must not meet the caller's autocast or emulation."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableAutocast(),
+        torch_private.without_function_modes(),
+        torch_private.without_autocast(),
         torch.enable_grad(),  # nothing here requires one, but an LSTM kernel keeps its workspace only so
         np.errstate(all="ignore"),
     ):

@@ -5,14 +5,17 @@ import torch
 from ..common.errors import Unsupported, require_choice
 from ..formats import FormatLike
 from ..hardware import GPU
-from ..ops.gemm import Gemm, emulate_gemm
-from ..ops.problem import Inputs, Problem
+from ..ops.contraction import Computed, Contraction
+from ..ops.delayed import DelayedScaler
+from ..ops.gemm import Gemm
+from ..ops.gemm_arguments import Inputs, as_contraction, as_pair
 from ..ops.quantize import Quantized, quantize_by_rule
 from ..ops.scheme import SchemeLike, get_scheme
 from . import device
-from .te.linear import te_gemm
+from .emulated import emulated_product
+from .te.product import te_product
 from .te.quantizers import te_quantize
-from .torch_cuda import torch_gemm
+from .torch_cuda import torch_product
 
 BACKENDS = ("auto", "emulated", "torch", "te")
 
@@ -46,20 +49,25 @@ def quantize(
         raise _refusal(backend, reason) from None
 
 
-def run_problem(problem: Problem, backend: str) -> Gemm:
-    if backend == "emulated" or (backend == "auto" and (problem.gpu or not device.on_cuda(problem.a))):
-        return emulate_gemm(problem)
-    if problem.a.is_inference() or problem.b.is_inference():  # these keep no record of being changed
-        problem.snapshot()
+def contract(contraction: Contraction, backend: str, keep_factors: bool = False) -> Computed:
+    """The product, from a backend. Every product of `gemm`, `emulate` and `verify` runs through this.
+
+    With `keep_factors`, the result will be measured later. The factors are then copied, unless that would
+    slow a real kernel and a change to them can be noticed.
+    """
+    on_card = contraction.gpu is None and device.on_cuda(contraction.left.tensor)
+    if backend == "emulated" or (backend == "auto" and not on_card):
+        return emulated_product(contraction, keep_factors)
+    if keep_factors and any(factor.tensor.is_inference() for factor in contraction.factors):
+        contraction = contraction.copied()  # these keep no record of being changed
     try:
-        return te_gemm(problem) if backend == "te" else torch_gemm(problem)
+        return te_product(contraction) if backend == "te" else torch_product(contraction)
     except Unsupported as reason:
         if backend != "auto":
             raise _refusal(backend, reason) from None
         why = str(reason)
-    result = emulate_gemm(problem)
-    result.kernel += f", because {why}"
-    return result
+    computed = emulated_product(contraction, keep_factors)
+    return computed._replace(kernel=f"{computed.kernel}, because {why}")
 
 
 def gemm(
@@ -91,7 +99,9 @@ def gemm(
     (1000.0, 256.0)
     """
     require_choice("backend", backend, BACKENDS)
-    problem = Problem(a, b, c, inputs, accumulate, out, hardware, promote_every, seed)
-    result = run_problem(problem, backend)
-    problem.record_amaxes()
-    return result
+    contraction, shape = as_contraction(a, b, c, inputs, accumulate, out, hardware, promote_every, seed)
+    computed = contract(contraction, backend, keep_factors=True)
+    for given, factor in zip(as_pair(inputs), computed.contraction.factors, strict=True):
+        if isinstance(given, DelayedScaler):
+            given.record_amax(factor.quantized.stats.amax)
+    return Gemm(computed, shape)

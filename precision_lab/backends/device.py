@@ -4,7 +4,7 @@ import torch
 
 from ..common.errors import Unsupported
 from ..hardware import GPU, GPUS
-from ..ops.problem import Problem
+from ..ops.contraction import Contraction
 
 SPLIT_INTERVAL = 128  # how often the emulation promotes to stand for cuBLAS's split accumulator
 
@@ -36,22 +36,22 @@ def attached_gpu(device: torch.device) -> GPU | None:
     return next((gpu for gpu in GPUS.values() if capability in gpu.capabilities), None)
 
 
-def split_accumulator(problem: Problem, choices: tuple[bool, ...]) -> bool:
+def split_accumulator(contraction: Contraction, choices: tuple[bool, ...]) -> bool:
     """Whether the real kernel should use its split accumulator. Without `hardware` it is the first choice."""
-    if problem.gpu is None:
+    if contraction.gpu is None:
         return choices[0]
-    capability = torch.cuda.get_device_capability(problem.a.device)
-    if capability not in problem.gpu.capabilities:
+    capability = torch.cuda.get_device_capability(contraction.device)
+    if capability not in contraction.gpu.capabilities:
         raise Unsupported(
-            f"the card has compute capability {capability[0]}.{capability[1]}, and is no {problem.gpu}"
+            f"the card has compute capability {capability[0]}.{capability[1]}, and is no {contraction.gpu}"
         )
     if capability >= (10, 0):  # its accumulator needs no promotion, and the switch does nothing
-        if problem.promote_every is None:
+        if contraction.promote_every is None:
             return choices[0]
         choices = (False,)
     intervals = {SPLIT_INTERVAL if split else None: split for split in choices}
     if choices == (True,):  # the emulation also promotes at each block unasked
         intervals[None] = True
-    if problem.promote_every not in intervals:
+    if contraction.promote_every not in intervals:
         raise Unsupported(f"this kernel takes only promote_every={' or '.join(map(str, intervals))}")
-    return intervals[problem.promote_every]
+    return intervals[contraction.promote_every]

@@ -8,9 +8,8 @@ from torch.nn.functional import pad
 
 from ..common.errors import Unsupported
 from ..formats import BF16, E4M3, E5M2, FP16, FP32, TF32, Format
+from ..ops.contraction import Computed, Contraction, Factor, round_output
 from ..ops.fp32 import matmul_flags
-from ..ops.gemm import Gemm, round_output
-from ..ops.problem import Problem
 from ..ops.tensor_core import row_scales
 from .device import require_capability, require_cuda, split_accumulator
 
@@ -28,25 +27,23 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, out: torch.dtype) -> torch.Tensor:
     return torch.bmm(a, b, out_dtype=out).unflatten(0, batch)
 
 
-def _plain_operand(problem: Problem, side: int) -> torch.Tensor:
-    x, scheme = (problem.a, problem.b)[side], problem.schemes[side]
-    if x.dtype == scheme.format.dtype and not scheme.saturate:
-        return x
-    elements = problem.elements(side).to(scheme.format.dtype or torch.float32)
-    return elements.mT if side else elements
+def _plain_operand(contraction: Contraction, factor: Factor) -> torch.Tensor:
+    if factor.tensor.dtype == factor.scheme.format.dtype and not factor.scheme.saturate:
+        return factor.tensor
+    return contraction.elements(factor).to(factor.scheme.format.dtype or torch.float32)
 
 
-def _plain(problem: Problem, format: Format) -> tuple[str, Product]:
-    device = problem.a.device
+def _plain(contraction: Contraction, format: Format) -> tuple[str, Product]:
+    device = contraction.device
     require_capability(device, (8, 0) if format in (BF16, TF32) else (5, 3), format.name)
     flags: dict[str, object]
     if format in (FP32, TF32):
         flags = {"fp32_precision": "tf32" if format == TF32 else "ieee"}
     else:  # by default cuBLAS may add partial sums in the narrow type
         flags = {f"allow_{'bf16' if format == BF16 else 'fp16'}_reduced_precision_reduction": False}
-        flags["allow_fp16_accumulation"] = problem.accumulate == FP16
-    split_accumulator(problem, (False,))
-    a, b = _plain_operand(problem, 0), _plain_operand(problem, 1)
+        flags["allow_fp16_accumulation"] = contraction.accumulate == FP16
+    split_accumulator(contraction, (False,))
+    a, b = _plain_operand(contraction, contraction.left), _plain_operand(contraction, contraction.right).mT
 
     def product(out: torch.dtype) -> torch.Tensor:
         with matmul_flags(device, **flags):
@@ -55,15 +52,15 @@ def _plain(problem: Problem, format: Format) -> tuple[str, Product]:
     return f"torch.mm on {format} with {', '.join(f'{k}={v}' for k, v in flags.items())}", product
 
 
-def _fp8(problem: Problem) -> tuple[str, Product]:
-    require_capability(problem.a.device, (8, 9), "FP8")
-    if all(scheme.format == E5M2 for scheme in problem.schemes):
+def _fp8(contraction: Contraction) -> tuple[str, Product]:
+    require_capability(contraction.device, (8, 9), "FP8")
+    if all(scheme.format == E5M2 for scheme in contraction.schemes):
         raise Unsupported("torch has no E5M2 × E5M2 kernel")
-    if any(scheme.block not in (None, (1, -1)) or scheme.scale == "e4m3" for scheme in problem.schemes):
+    if any(scheme.block not in (None, (1, -1)) or scheme.scale == "e4m3" for scheme in contraction.schemes):
         raise Unsupported("the torch backend scales FP8 only per tensor or per row")
-    fast = not split_accumulator(problem, (True, False))
-    left, right = problem.quantized
-    (*batch, m, n), k = problem.matrix_shape, problem.a.shape[-1]
+    fast = not split_accumulator(contraction, (True, False))
+    left, right = contraction.quantized
+    (*batch, m, n), k = contraction.shape, contraction.length
     # K and N must be multiples of 16. The elements are on the grid, so the conversions are exact.
     a = pad(left.elements, (0, -k % 16)).to(left.scheme.format.dtype).contiguous()
     b = pad(right.elements, (0, -k % 16, 0, -n % 16)).to(right.scheme.format.dtype).contiguous()
@@ -86,25 +83,27 @@ def _fp8(problem: Problem) -> tuple[str, Product]:
     return f"torch._scaled_mm with use_fast_accum={fast}", product
 
 
-def torch_gemm(problem: Problem) -> Gemm:
+def torch_product(contraction: Contraction) -> Computed:
     """The product from a real kernel, or `Unsupported`."""
-    for x in problem.a, problem.b:
-        require_cuda(x)
-    formats = {scheme.format for scheme in problem.schemes}
-    plain = len(formats) == 1 and problem.is_plain
-    narrow = problem.accumulate != FP32
-    if narrow and not (plain and formats == {problem.accumulate} == {FP16} and problem.c is None):
+    for factor in contraction.factors:
+        require_cuda(factor.tensor)
+    formats = {scheme.format for scheme in contraction.schemes}
+    plain = len(formats) == 1 and contraction.is_plain
+    narrow = contraction.accumulate != FP32
+    if narrow and not (
+        plain and formats == {contraction.accumulate} == {FP16} and contraction.addend is None
+    ):
         raise Unsupported("torch's only narrow accumulator is fp16, for fp16 inputs and no c")
     if formats <= {E4M3, E5M2}:
-        (kernel, product), direct = _fp8(problem), {BF16, FP16}
+        (kernel, product), direct = _fp8(contraction), {BF16, FP16}
     elif plain and formats <= {FP32, TF32, BF16, FP16}:
-        (kernel, product), direct = _plain(problem, *formats), formats & {BF16, FP16}
+        (kernel, product), direct = _plain(contraction, *formats), formats & {BF16, FP16}
     else:
-        raise Unsupported(f"torch has no kernel for {problem.schemes[0]} × {problem.schemes[1]}")
+        raise Unsupported(f"torch has no kernel for {contraction.schemes[0]} × {contraction.schemes[1]}")
 
-    if problem.out in direct and problem.out.dtype and problem.c is None and not narrow:
-        run = partial(product, problem.out.dtype)
-        return Gemm("torch", kernel, problem, run(), partial(product, torch.float32), run)
+    if contraction.out in direct and contraction.out.dtype and contraction.addend is None and not narrow:
+        run = partial(product, contraction.out.dtype)
+        return Computed("torch", kernel, contraction, run(), partial(product, torch.float32), run)
     run = partial(product, torch.float16 if narrow else torch.float32)
-    total = run() if problem.c is None else run() + problem.c.float()
-    return Gemm("torch", kernel, problem, round_output(total, problem.out), total.detach, run)
+    total = run() if contraction.addend is None else run() + contraction.addend.float()
+    return Computed("torch", kernel, contraction, round_output(total, contraction.out), total.detach, run)

@@ -29,16 +29,22 @@ class Displayed:
     def _rows(self) -> Iterable[Sequence[str]]:
         raise NotImplementedError
 
+    def _footnotes(self) -> Iterable[str]:
+        return ()
+
     def __repr__(self) -> str:
-        return "\n".join([self._title(), *aligned(self._rows())])
+        return "\n".join([self._title(), *aligned(self._rows()), *self._footnotes()])
 
     def _repr_html_(self) -> str:
         cells = (
             "".join(f'<td style="text-align:left">{escape(c)}</td>' for c in row) for row in self._rows()
         )
         body = "".join(f"<tr>{row}</tr>" for row in cells)
+        footnotes = "".join(
+            f'<div style="line-height:1.4">{escape(note)}</div>' for note in self._footnotes()
+        )
         # The classes stop MathJax from reading "$" in a name as a formula.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(self._title())}</b>'
-            f'<table style="margin-left:0">{body}</table></div>'
+            f'<table style="margin-left:0">{body}</table>{footnotes}</div>'
         )

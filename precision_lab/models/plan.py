@@ -44,6 +44,10 @@ class Plan:
         self._ranks = {glob: (len(glob) - glob.count("*"), at) for at, glob in enumerate(self.recipes)}
         self._wild = [glob for glob in self.recipes if re.search(r"[*?\[]", glob)]
         self._found: dict[str, Recipe | None] = {}
+        for glob, chosen in self.recipes.items():
+            for alias in self._aliases(glob):
+                if self.recipes.get(alias, chosen) != chosen:
+                    raise ValueError(f"{glob!r} and {alias!r} are one layer, so they need one recipe.")
 
     @property
     def has_delayed_scaling(self) -> bool:
@@ -61,9 +65,6 @@ class Plan:
 
     def __getitem__(self, layer: str) -> Recipe | None:
         if layer not in self._found:
-            named = [name for name in self._aliases(layer) if name in self.recipes]
-            if len({self.recipes[name] for name in named}) > 1:
-                raise ValueError(f"{named[0]!r} and {named[1]!r} are one layer, so they need one recipe.")
             winner = max(self.globs_for(layer), key=self._ranks.__getitem__, default=None)
             self._found[layer] = None if winner is None else self.recipes[winner]
         return self._found[layer]

@@ -1,8 +1,9 @@
-"""The statistics of a run, merged by step, layer, product and tensor."""
+"""The statistics of a run, by step, layer, product and tensor, within a budget of memory."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 
 from ..formats import E4M3
@@ -14,45 +15,102 @@ if TYPE_CHECKING:
     import pandas
 
 KEYS = ["step", "layer", "product", "tensor", "backend"]
-Entry = tuple[tuple[Any, ...], int, Any, Any, float]  # key, count, totals, largest scale, divisor of amax
+EARLIER = -1  # the step of a row that merges all those which no longer fit
+ENTRY_BYTES = 600  # measured, with the tuples and numbers that it holds
 
 
-def entry(key: tuple[Any, ...], q: Quantized) -> Entry:
-    """Holds nothing of the tensor's size. On a GPU it reads nothing, which would wait for the kernel."""
-    totals = q._totals
-    scale: Any = q.scales.max() if q.scales.numel() else 0.0
-    if q.values.is_cpu:
-        totals, scale = totals.tolist(), float(scale)
-    return key, q.values.numel(), totals, scale, E4M3.max * q.scheme.format.max * (q.scheme.scale == "e4m3")
+class Entry(NamedTuple):
+    """One cast. It holds nothing of the tensor's size."""
+
+    key: tuple[Any, ...]
+    tokens: int
+    values: int
+    totals: Any  # `Totals`, in an array that stays on the GPU, since reading it would wait for the kernel
+    scale: Any  # the largest
+    divisor: float = 0  # where it is not 0, amax over this is a second level of scale
+
+    @classmethod
+    def of(cls, key: tuple[Any, ...], tokens: int, q: Quantized) -> "Entry":
+        totals, scale = q.totals_and_largest_scale()
+        divisor = E4M3.max * q.scheme.format.max if q.scheme.scale == "e4m3" else 0
+        return cls(key, tokens, q.values.numel(), totals, scale, divisor)
+
+    def on_host(self) -> "Entry":
+        totals = self.totals if isinstance(self.totals, np.ndarray) else np.array(self.totals.tolist())
+        second_level = float(totals[-1]) / self.divisor if self.divisor else 1
+        return Entry(self.key, self.tokens, self.values, totals, float(self.scale) * second_level)
+
+    def plus(self, other: "Entry") -> "Entry":
+        totals = self.totals + other.totals
+        totals[-1] = max(self.totals[-1], other.totals[-1])
+        scale = max(self.scale, other.scale)
+        return Entry(self.key, self.tokens + other.tokens, self.values + other.values, totals, scale)
 
 
-def rows(entries: Iterable[Entry], group: Any = None) -> list[dict[str, Any]]:
-    """With a group, every rank must call this, and each gets the statistics of all."""
-    plain = [(key, n, t if isinstance(t, list) else t.tolist(), float(s), d) for key, n, t, s, d in entries]
-    if group is not None:
-        parts: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(parts, plain, group)
-        plain = [item for part in parts for item in part]
-    merged: dict[tuple[Any, ...], tuple[int, list[float], float]] = {}
-    for key, count, totals, scale, divisor in plain:
-        scale *= totals[-1] / divisor if divisor else 1
-        if key in merged:
-            before, sums, largest = merged[key]
-            totals = [*map(sum, zip(sums[:-1], totals[:-1], strict=True)), max(sums[-1], totals[-1])]
-            count, scale = count + before, max(scale, largest)
-        merged[key] = count, totals, scale
-    result = []
-    for key, (count, totals, scale) in merged.items():
-        stats = QuantizeStats.from_totals(Totals(*totals), count)
-        result.append(
-            {**dict(zip(KEYS, key, strict=True)), "scale": scale, **vars(stats), "sqnr_db": stats.sqnr_db}
-        )
-    return result
+def _merged(entries: Iterable[Entry]) -> list[Entry]:
+    by_key: dict[tuple[Any, ...], Entry] = {}
+    for entry in map(Entry.on_host, entries):
+        by_key[entry.key] = by_key[entry.key].plus(entry) if entry.key in by_key else entry
+    return list(by_key.values())
 
 
-def table(entries: Iterable[Entry], group: Any = None) -> "pandas.DataFrame":
+class Records:
+    """When the entries pass the budget, the older steps are merged into one row for each cast."""
+
+    def __init__(self, megabytes: float) -> None:
+        self._capacity = self._limit = megabytes * 1e6 / ENTRY_BYTES
+        self._entries: list[Entry] = []
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"Records({len(self)} entries)"
+
+    def clear(self) -> None:
+        self._entries, self._limit = [], self._capacity
+
+    def append(self, entry: Entry) -> None:
+        self._entries.append(entry)
+        if len(self._entries) > self._limit:
+            steps = sorted(each.key[0] for each in self._entries)
+            kept_from = min(steps[len(steps) // 2] + 1, steps[-1])
+            self._entries = _merged(
+                each if each.key[0] >= kept_from else each._replace(key=(EARLIER, *each.key[1:]))
+                for each in self._entries
+            )
+            # A model whose single step passes the budget would otherwise be merged again at every cast.
+            self._limit = max(self._capacity, 1.25 * len(self._entries))
+
+    def rows(self, group: Any = None, first_step: int = EARLIER) -> list[dict[str, Any]]:
+        """With a group, every rank must call this, and each gets the statistics of all."""
+        entries = _merged(entry for entry in self._entries if entry.key[0] >= first_step)
+        if group is not None:
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(parts, entries, group)
+            entries = _merged(entry for part in parts for entry in part)
+        rows = []
+        for entry in entries:
+            stats = QuantizeStats.from_totals(Totals(*entry.totals.tolist()), entry.values)
+            place = dict(zip(KEYS, entry.key, strict=True))
+            rows.append(
+                {
+                    **place,
+                    "tokens": entry.tokens,
+                    "scale": entry.scale,
+                    **vars(stats),
+                    "sqnr_db": stats.sqnr_db,
+                }
+            )
+        return rows
+
+
+def table(rows: list[dict[str, Any]]) -> "pandas.DataFrame":
     import pandas
 
     return pandas.DataFrame(
-        rows(entries, group), columns=[*KEYS, "scale", *QuantizeStats.__annotations__, "sqnr_db"]
+        rows, columns=[*KEYS, "tokens", "scale", *QuantizeStats.__annotations__, "sqnr_db"]
     )

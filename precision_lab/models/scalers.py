@@ -1,76 +1,91 @@
 """The delayed-scaling state of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..kernels import ScaleRule
-from ..ops.delayed import DelayedScaler
-from ..ops.scheme import Scheme
-from ..recipes import Delayed
+from ..ops.delayed import Delayed, DelayedScaler
 
-REMEMBERED_STEPS = 256  # forward passes that may wait for their backward pass
+Key = tuple[str, str]  # a site, and "x", "weight" or "dy"
 
 
 class Scalers:
-    """One `DelayedScaler` for each layer's x, weight and dy."""
+    """One `DelayedScaler` for each site's x, weight and dy. `wanted(site, tensor)` is the plan's setting."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self._scalers: dict[tuple[str, str], DelayedScaler] = {}
-        self._used: dict[int, dict[tuple[str, str], tuple[Scheme, ScaleRule]]] = {}
+    def __init__(self, wanted: Callable[[str, str], Delayed | None], group: Any) -> None:
+        self._wanted, self._group = wanted, group
+        self._scalers: dict[Key, DelayedScaler] = {}
+        self._agreed: dict[bool, dict[Key, None]] = {
+            False: {},
+            True: {},
+        }  # the scalers that all ranks know of
 
-    def in_effect(self, layer: str, tensor: str, how: Delayed, step: int) -> tuple[Scheme, ScaleRule]:
-        """The scale for this cast. In the backward pass, x and the weight keep their forward pass's."""
-        key = layer, tensor
-        if key not in self._scalers:
-            self._scalers[key] = how.scaler()
-        scaler = self._scalers[key]
-        if tensor == "dy":
-            return scaler.scheme, scaler.rule
-        if step not in self._used:
-            if self._used and step < max(self._used) - REMEMBERED_STEPS:
-                raise RuntimeError(
-                    f"A backward pass must come within {REMEMBERED_STEPS} steps of its forward pass."
+    def get(self, site: str, tensor: str) -> DelayedScaler | None:
+        return self._scalers.get((site, tensor))
+
+    def ensure(self, site: str, tensor: str) -> DelayedScaler:
+        if (site, tensor) not in self._scalers:
+            how = self._wanted(site, tensor)
+            if how is None:
+                raise ValueError(
+                    f"Another rank scales {tensor} of {site!r} with a delay, and this one does not."
                 )
-            self._used = {
-                past: used for past, used in self._used.items() if past >= step - REMEMBERED_STEPS
-            } | {step: {}}
-        if key not in self._used[step]:
-            self._used[step][key] = scaler.scheme, scaler.rule
-        return self._used[step][key]
+            self._scalers[site, tensor] = how.scaler()
+        return self._scalers[site, tensor]
 
-    def record(self, layer: str, tensor: str, amax: float) -> None:
-        self._scalers[layer, tensor].record_amax(amax)
+    def record(self, site: str, tensor: str, amax: float) -> None:
+        if scaler := self.get(site, tensor):
+            scaler.record_amax(amax)
 
     def update(self, backward: bool, device: torch.device) -> None:
-        """Ends the step for dy, or for x and the weights, with one reduction over the group."""
-        scalers = [scaler for key, scaler in sorted(self._scalers.items()) if (key[1] == "dy") == backward]
-        if scalers and self._group is not None:
-            amaxes = torch.stack([scaler.amax_history[0] for scaler in scalers]).to(device)
-            dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._group)
-            for scaler, amax in zip(scalers, amaxes.tolist(), strict=True):
-                scaler.record_amax(amax)
-        for scaler in scalers:
-            scaler.update()
+        """Ends the step for dy, or for x and the weights."""
+        if self._group is not None:
+            self._reduce(backward, device)
+        for (_, tensor), scaler in list(self._scalers.items()):
+            if (tensor == "dy") == backward:
+                scaler.update()
+
+    def _reduce(self, backward: bool, device: torch.device) -> None:
+        """One reduction over the group, and an exchange of names when a rank has met a new site or expert."""
+        agreed = self._agreed[backward]
+        new = {
+            key: scaler.current_amax
+            for key, scaler in self._scalers.items()
+            if (key[1] == "dy") == backward and key not in agreed
+        }
+        amaxes = torch.tensor(
+            [len(new), *(self._scalers[key].current_amax for key in agreed)],
+            dtype=torch.float32,
+            device=device,
+        )
+        dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._group)
+        any_new, *reduced = amaxes.tolist()
+        for key, amax in zip(agreed, reduced, strict=True):
+            self._scalers[key].record_amax(amax)
+        if any_new:
+            gathered: list[Any] = [None] * dist.get_world_size(self._group)
+            dist.all_gather_object(gathered, new, self._group)
+            for key, amax in (item for each in gathered for item in each.items()):
+                self.ensure(*key).record_amax(amax)
+                agreed[key] = None
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         state: dict[str, dict[str, Any]] = {}
-        for (layer, tensor), scaler in self._scalers.items():
-            state.setdefault(layer, {})[tensor] = scaler.state_dict()
+        for (site, tensor), scaler in self._scalers.items():
+            state.setdefault(site, {})[tensor] = scaler.state_dict()
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any], wanted: Any) -> None:
-        """`wanted(layer, tensor)` is the plan's `Delayed` there, if any. A refused state changes nothing."""
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A refused state changes nothing."""
         loaded = {}
-        for layer, tensors in state.items():
+        for site, tensors in state.items():
             for tensor, saved in tensors.items():
-                if (how := wanted(layer, tensor)) is None:
+                if (how := self._wanted(site, tensor)) is None:
                     raise ValueError(
-                        f"The state scales {tensor} of {layer!r} with a delay, and this run does not."
+                        f"The state scales {tensor} of {site!r} with a delay, and this run does not."
                     )
-                loaded[layer, tensor] = how.scaler()
-                loaded[layer, tensor].load_state_dict(saved)
-        self._scalers, self._used = loaded, {}
+                loaded[site, tensor] = how.scaler()
+                loaded[site, tensor].load_state_dict(saved)
+        self._scalers, self._agreed = loaded, {False: {}, True: {}}

@@ -13,6 +13,7 @@ from torch import nn
 from ..common.memory import require_memory
 from ..ops.inputs import cast_inputs, map_tensors
 from .emulate import Emulation
+from .layers import is_matrix, joined, layer_name, uncompiled
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 
@@ -49,6 +50,9 @@ class Subject:
         ]
         devices = {p.device.index for p in self.model.parameters() if p.is_cuda}
         no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
+        # torch's fused attention zeroes padded positions, and would run in the baseline alone.
+        fused_attention = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
         try:
             with (
                 torch.random.fork_rng(devices),
@@ -58,6 +62,7 @@ class Subject:
             ):
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fused_attention)
             for module, name, buffer, saved in buffers:
                 buffer.data.copy_(saved)
                 setattr(module, name, buffer)
@@ -92,13 +97,20 @@ class Subject:
         return mask.bool() if mask is not None and mask.shape == logits.shape[:-1] else None
 
     def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Sums by parameter, added up for each module. A tied parameter counts in each that has it."""
+        """Sums by parameter, added up for each module, each bare weight and each expert with a gradient.
+
+        A stack's sums have a row for each expert. A tied parameter counts in each module that has it.
+        """
         first_names = {parameter: name for name, parameter in self.model.named_parameters()}
         layers: dict[str, torch.Tensor] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if first_names[parameter] in sums:
-                layer = name.rpartition(".")[0]
-                layers[layer] = layers.get(layer, 0) + sums[first_names[parameter]]
+            if (rows := sums.get(first_names[parameter])) is None:
+                continue
+            module, layer = uncompiled(name).rpartition(".")[0], layer_name(uncompiled(name))
+            for holder in dict.fromkeys([module, layer] if is_matrix(parameter) else [module]):
+                layers[holder] = layers.get(holder, 0) + rows.sum(0)
+            if len(rows) > 1:
+                layers |= {joined(layer, str(number)): row for number, row in enumerate(rows) if row[0] != 0}
         return layers
 
     def _call(self, batch: Any) -> Any:

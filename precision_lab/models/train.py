@@ -12,7 +12,6 @@ import torch.distributed as dist
 from ..common.errors import require_integer
 from ..common.progress import Progress
 from ..recipes import RecipeLike, recipe
-from . import records
 from .emulate import emulate
 from .optimizer import Adam, Updates
 from .tiny import TinyTransformer, tokens
@@ -56,7 +55,7 @@ def train_steps(
         loss = loss.detach() / ranks
         if group is not None:
             dist.all_reduce(loss, group=group)
-        casts, loss_scale = records.rows(run.entries, group), optimizer.loss_scale
+        casts, loss_scale = run.entries.rows(group), optimizer.loss_scale
         run.entries.clear()
         with _one_thread():
             lost = optimizer.step(LEARNING_RATE * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1))

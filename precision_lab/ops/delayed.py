@@ -1,9 +1,9 @@
 """Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amax."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
-from functools import lru_cache
-from typing import Any
+from dataclasses import asdict, dataclass
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from ..formats import Format, FormatLike
 from ..kernels import ScaleRule
 from ..kernels.arithmetic import FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL
 from .quantize import Quantized, quantize_by_rule
+from .quantizer import Scaling
 from .scheme import Scheme, reciprocal
 
 ALGORITHMS = ("max", "most_recent")
@@ -74,6 +75,15 @@ class DelayedScaler(Displayed):
         """The fixed scale of this step."""
         return _fixed_scheme(self.format, self.rule.factor)
 
+    @property
+    def current_amax(self) -> float:
+        return float(self._history[0])
+
+    @property
+    def has_history(self) -> bool:
+        """Whether a step has ended with an amax to take the scale from."""
+        return self.encode_scale != 1 or bool(self._history[1:].any())
+
     def record_amax(self, amax: float) -> None:
         self._history[0] = max(self._history[0], amax)
 
@@ -82,7 +92,7 @@ class DelayedScaler(Displayed):
         if self._history[0] == 0:
             return
         amax = self._history.max() if self.algo == "max" else self._history[0]
-        self._history = np.roll(self._history, -1)
+        self._history = np.concatenate((self._history[1:], self._history[:1]))
         self._history[0] = 0
         if np.isfinite(amax):
             with np.errstate(over="ignore", under="ignore"):
@@ -126,3 +136,45 @@ class DelayedScaler(Displayed):
         yield "clips above", f"{self.format.max / self.encode_scale:.6g}"
         yield "amax of this step", f"{self._history[0]:.6g}"
         yield "largest amax held", f"{self._history.max():.6g}"
+
+
+@dataclass(frozen=True, init=False)
+class Delayed:
+    """Delayed scaling for an operand of a recipe. The history itself lives in a run."""
+
+    format: Format
+    history: int
+    algo: str
+    margin: int
+    has_state: ClassVar[bool] = True
+
+    def __init__(
+        self, format: FormatLike = "e4m3", history: int = 1024, algo: str = "max", margin: int = 0
+    ) -> None:
+        checked = DelayedScaler(format, history, algo, margin)
+        vars(self).update(format=checked.format, history=history, algo=algo, margin=margin)
+
+    def scaler(self) -> DelayedScaler:
+        return DelayedScaler(self.format, self.history, self.algo, self.margin)
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        return Scheme(self.format)
+
+    def scaling(self, state: DelayedScaler) -> Scaling:
+        rule = state.rule
+        return _fixed_scheme(self.format, rule.factor), rule
+
+    def scaling_from(self, x: torch.Tensor) -> Scaling:
+        """As if x's own amax were the whole history."""
+        if not self.margin:  # the kernel then finds the amax in the same call
+            return self.scheme.scaling(None)
+        scaler = DelayedScaler(self.format, 1, self.algo, self.margin)
+        scaler.quantize(x)
+        scaler.update()
+        return self.scaling(scaler)
+
+    def describe(self) -> str:
+        return f"{self.format}, delayed ({self.algo} of {self.history}, margin {self.margin})"
+
+    __str__ = describe

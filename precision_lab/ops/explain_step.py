@@ -12,8 +12,8 @@ from ..common.display import Displayed
 from ..common.errors import require_integer
 from ..kernels import accumulation
 from ..kernels.layout import Operand
+from .contraction import Contraction
 from .explain import flat_index
-from .problem import Problem
 from .tensor_core import final_scale, make_plan, operands, starting_sum
 
 
@@ -49,20 +49,22 @@ def _part(x: Operand, row: int, start: int, stop: int, length: int) -> Operand:
     return x._replace(elements=x.elements[row : row + 1, start:stop].contiguous(), scales=scales)
 
 
-def explain_step(problem: Problem, index: int | tuple[int, ...], number: int) -> StepExplanation:
+def explain_step(
+    contraction: Contraction, shape: tuple[int, ...], index: int | tuple[int, ...], number: int
+) -> StepExplanation:
     """See `Gemm.explain`."""
-    if problem.gpu is None or len(problem.matrix_shape) != 2:
+    if contraction.gpu is None or len(contraction.shape) != 2:
         raise ValueError("Only a product of two matrices with hardware= has steps to explain.")
-    plan = make_plan(problem.gpu, problem.schemes, problem.accumulate, problem.promote_every)
-    step, k = plan.step, problem.a.shape[-1]
-    row, column = divmod(flat_index(index, problem.shape), problem.matrix_shape[1])
+    plan = make_plan(contraction.gpu, contraction.schemes, contraction.accumulate, contraction.promote_every)
+    step, k = plan.step, contraction.length
+    row, column = divmod(flat_index(index, shape), contraction.shape[1])
     steps = -(-k // step.terms)
     number = require_integer("step", number, -steps, steps - 1) % steps
-    first, pair = number * step.terms, list(zip(operands(problem, plan), (row, column), strict=True))
+    first, pair = number * step.terms, list(zip(operands(contraction, plan), (row, column), strict=True))
 
     # The running sum dates from the last promotion, or from the start.
     since = first - first % step.promote_every if step.promote_every else 0
-    total = starting_sum(problem, plan, final_scale(problem, plan))[
+    total = starting_sum(contraction, plan, final_scale(contraction, plan))[
         row : row + 1, column : column + 1
     ].clone()
     if step.promote_every:

@@ -27,6 +27,10 @@ def matmul_flags(device: torch.device, **flags: Any) -> Iterator[None]:
         yield
 
 
-def fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def fp32_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    kind = a.device.type
+    with _flags:  # setting the flags takes longer than a small product
+        if FLAG_OWNERS[kind].fp32_precision in ("none", "ieee") and not torch.is_autocast_enabled(kind):
+            return torch.matmul(a, b, out=out)
     with matmul_flags(a.device, fp32_precision="ieee"):
-        return a @ b
+        return torch.matmul(a, b, out=out)

@@ -1,7 +1,7 @@
 """Scaling a tensor, rounding it and measuring what that cost."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -59,9 +59,20 @@ class Quantized(Displayed):
         return QuantizeStats.from_totals(kernels.Totals(*self._totals.tolist()), self.values.numel())
 
     @property
+    def amax(self) -> float:
+        """The same as `stats.amax`, without working out the other statistics."""
+        return float(self._totals[-1])
+
+    def totals_and_largest_scale(self) -> tuple[Any, Any]:
+        """What a run keeps. On a GPU both stay there, since reading them would wait for the kernel."""
+        if self.values.is_cpu:
+            return np.array(self._totals.tolist()), self.scales.numpy().max()
+        return self._totals, self.scales.max()
+
+    @property
     def tensor_scale(self) -> float:
         """NVFP4's second level, amax / (448 × 6). It is 1 under every other rule."""
-        largest = np.array(self.stats.amax, np.float32)
+        largest = np.array(self.amax, np.float32)
         return float(arithmetic.outer_scale(largest, self._rule, self.scheme.grid, kernels.E4M3_GRID))
 
     @property
@@ -80,6 +91,11 @@ class Quantized(Displayed):
         if not self.scheme.hadamard:
             return self.values
         return rotate(self.values, self.scheme.rotates_columns, inverse=True)
+
+    def _transposed(self) -> "Quantized":
+        """The quantised transpose of a matrix, under a scheme that commutes with transposing."""
+        source, values, elements = Watched(self._source.tensor.mT), self.values.mT, self._elements.mT
+        return replace(self, _source=source, values=values, scales=self.scales.T, _elements=elements)
 
     def explain(self, index: int | tuple[int, ...]) -> Explanation:
         """One value's way through scale, rounding and back. A single integer is a flat index."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -96,6 +96,32 @@ class Scheme:
             factor = 2.0**-self.format.max_exponent if floor_rule else reciprocal(self.format.max)
             return kernels.ScaleRule(kind, factor, arithmetic.FLOAT32_MAX)
         return kernels.ScaleRule(arithmetic.FIXED, self.scale, reciprocal(self.scale))
+
+    # These four make it a `Quantizer`.
+    has_state: ClassVar[bool] = False
+
+    @property
+    def scheme(self) -> "Scheme":
+        return self
+
+    def scaling(self, state: None) -> tuple["Scheme", kernels.ScaleRule]:
+        return self, self.rule
+
+    def describe(self) -> str:
+        parts = [str(self.format)]
+        if self.scale != 1:
+            sides = ["all" if side == -1 else str(side) for side in self.block or ()]
+            parts.append(f"{self.scale} scale per {'×'.join(sides) or 'tensor'}")
+        if self.rounding != "nearest_even":
+            parts.append(self.rounding)
+        if self.hadamard:
+            parts.append("Hadamard")
+        return ", ".join(parts)
+
+    @property
+    def commutes_with_transpose(self) -> bool:
+        square = self.block is None or self.block[0] == self.block[1]
+        return square and not self.hadamard and self.rounding != "stochastic"
 
     @property
     def rotates_columns(self) -> bool:

@@ -14,7 +14,7 @@ from ..hardware import GPU, TensorCore
 from ..kernels.accumulation import Step
 from ..kernels.layout import Operand
 from .cast import cast
-from .problem import Problem
+from .contraction import Contraction
 from .quantize import Quantized
 from .scheme import Scheme, reciprocal
 
@@ -120,13 +120,13 @@ def row_scales(q: Quantized) -> torch.Tensor:
     return scales.reshape(*rows, -1)
 
 
-def operands(problem: Problem, plan: Plan) -> list[Operand]:
+def operands(contraction: Contraction, plan: Plan) -> list[Operand]:
     """a and the transpose of b, as the instruction reads them."""
     result = []
-    for side, scheme in enumerate(problem.schemes):
-        elements, scales = problem.elements(side), None
-        if plan.blocked[side]:
-            scales = row_scales(problem.quantized[side])
+    for factor, blocked in zip(contraction.factors, plan.blocked, strict=True):
+        scheme, elements, scales = factor.scheme, contraction.elements(factor), None
+        if blocked:
+            scales = row_scales(factor.quantized)
             if repeats := _block_length(scheme) // plan.step.scale_length - 1:
                 scales = scales.repeat_interleave(repeats + 1, -1)
             scales = scales[..., : -(-elements.shape[-1] // plan.step.scale_length)].contiguous()
@@ -138,11 +138,11 @@ def operands(problem: Problem, plan: Plan) -> list[Operand]:
     return result
 
 
-def final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
+def final_scale(contraction: Contraction, plan: Plan) -> torch.Tensor | float | None:
     """The product of the scales that do not change along K, which is applied once, at the end."""
-    if problem.is_plain:
+    if contraction.is_plain:
         return None
-    left, right = problem.quantized
+    left, right = contraction.quantized
     factors: list[torch.Tensor | float] = []
     if left.scheme.scale == right.scheme.scale == "e4m3":  # in the order of Transformer Engine's kernel
         ranges = math.prod(q.scheme.format.max * E4M3.max for q in (left, right))
@@ -159,22 +159,26 @@ def final_scale(problem: Problem, plan: Plan) -> torch.Tensor | float | None:
     return math.prod(factors[1:], start=factors[0]) if factors else None
 
 
-def starting_sum(problem: Problem, plan: Plan, scale: torch.Tensor | float | None) -> torch.Tensor:
+def starting_sum(contraction: Contraction, plan: Plan, scale: torch.Tensor | float | None) -> torch.Tensor:
     """c, unless a final scale has to be applied before c is added."""
-    total = problem.a.new_zeros(problem.matrix_shape, dtype=torch.float32)
-    if problem.c is not None and scale is None:
-        total.copy_(problem.c if plan.step.promote_every else cast(problem.c, problem.accumulate))
+    total = contraction.left.tensor.new_zeros(contraction.shape, dtype=torch.float32)
+    if contraction.addend is not None and scale is None:
+        total.copy_(
+            contraction.addend
+            if plan.step.promote_every
+            else cast(contraction.addend, contraction.accumulate)
+        )
     return total
 
 
-def tensor_core_product(problem: Problem, plan: Plan) -> torch.Tensor:
+def tensor_core_product(contraction: Contraction, plan: Plan) -> torch.Tensor:
     """The accumulator, in float32."""
-    if not problem.a.numel() or not problem.b.numel():
-        return starting_sum(problem, plan, None)
-    scale = final_scale(problem, plan)
-    total = starting_sum(problem, plan, scale)
-    left, right = operands(problem, plan)
+    if not all(factor.tensor.numel() for factor in contraction.factors):
+        return starting_sum(contraction, plan, None)
+    scale = final_scale(contraction, plan)
+    total = starting_sum(contraction, plan, scale)
+    left, right = operands(contraction, plan)
     total = kernels.tensor_core_product(left, right, total, plan.step, plan.grid)
     if scale is not None:
-        total = total * scale if problem.c is None else total * scale + problem.c.float()
+        total = total * scale if contraction.addend is None else total * scale + contraction.addend.float()
     return total

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ..common.torch_private import version_of
+
 
 class Watched:
     """It reads torch's version counter, which inference tensors lack and writes through `.data` skip."""
@@ -11,11 +13,11 @@ class Watched:
     __slots__ = ("_version", "tensor")
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor, self._version = tensor, None if tensor.is_inference() else tensor._version
+        self.tensor, self._version = tensor, None if tensor.is_inference() else version_of(tensor)
 
     @property
     def changed(self) -> bool:
-        return self._version is not None and self._version != self.tensor._version
+        return self._version is not None and self._version != version_of(self.tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watched, (self.tensor,)  # a copy has a counter of its own

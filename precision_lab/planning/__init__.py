@@ -19,7 +19,7 @@ from ..models.plan import Plan
 from ..models.subject import LossFunction, Subject, as_batches
 from ..recipes import Notice, Recipe, RecipeLike, recipe
 from .assignment import FUSED, Assignment, relative_time, units_of
-from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search, caveats
+from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search, caveats, plan_of_whole_stacks
 from .scores import score_batch
 
 __all__ = ["Search", "search"]
@@ -59,10 +59,15 @@ def _candidates(given: Iterable[RecipeLike], gpu: GPU | None, notes: list[str]) 
             warnings.warn(notes[-1], Notice, stacklevel=3)
     times = set(map(relative_time, recipes))
     if len(times) == 1 and max(times) < 1:
-        return [recipe("bf16"), *recipes]
-    if len(times) < 2:
+        recipes.insert(0, recipe("bf16"))
+    elif len(times) < 2:
         raise ValueError(" ".join(["The candidates need a recipe that is narrower than the others.", *notes]))
-    return recipes
+    return [_covering(each, any(other.convolutions for other in recipes)) for each in recipes]
+
+
+def _covering(each: Recipe, convolutions: bool) -> Recipe:
+    """Where convolutions are searched, the wide recipes cover them too, so that one can be kept wide."""
+    return replace(each, convolutions=True) if convolutions and not each.is_narrow else each
 
 
 def _by_name(recipes: Iterable[Recipe]) -> dict[str, Recipe]:
@@ -79,7 +84,13 @@ def _allowed(
     def fits(layer: str, each: Recipe) -> bool:
         sides = scores.outputs[layer, each.name], scores.inputs[layer, each.name]
         in_shape = gpu is None or not any(side % each.side_multiple for side in sides)
-        return in_shape and (each == pins[layer] if pins[layer] else each in offered)
+        if pinned := pins[layer]:
+            return in_shape and each == pinned
+        return (
+            in_shape
+            and each in offered
+            and (each.convolutions or not scores.is_convolution[layer, each.name])
+        )
 
     layers = scores.index.unique("layer")
     return pd.DataFrame(
@@ -151,8 +162,10 @@ def search(
             )
         split = len(batches) - max(len(batches) // 4, 1)
         batches, held_out = batches[:split], batches[split:]
-    pins = Plan(pinned or {}, [name for name, _ in (*model.named_modules(), *model.named_parameters())])
     offered = _candidates(candidates, gpu, notes)
+    convolutions = any(each.convolutions for each in offered)
+    pinned = {glob: _covering(recipe(each), convolutions) for glob, each in (pinned or {}).items()}
+    pins = plan_of_whole_stacks(pinned, subject.model)
     recipes = _by_name([*offered, *(_runnable(each, gpu) for each in pins.recipes.values())])
     narrowest = [each.name for each in offered if relative_time(each) == min(map(relative_time, offered))]
     total = len(batches) + len(FRONTIER) + 3
@@ -167,7 +180,7 @@ def search(
         advance()
     by_layer = pd.DataFrame(rows).fillna(np.inf).groupby(["layer", "recipe"], sort=False)
     means = by_layer[["flops", "forward", "gradient"]].sum() / len(batches)
-    scores = by_layer[["outputs", "inputs"]].first().join(means)
+    scores = by_layer[["outputs", "inputs", "weight_values", "is_convolution"]].first().join(means)
     units = units_of(scores.index.unique("layer"), groups)
     allowed = _allowed(scores, recipes, offered, pins, gpu)
     problem = Assignment.of(scores, recipes, units, allowed, narrowest, gradient_weight)
@@ -175,14 +188,12 @@ def search(
 
     chosen = _choose(problem, result, kind, limit)
     result.add(CHOSEN, problem.choice(chosen))
-    notes += caveats(model, result, gpu)
+    notes += caveats(result, gpu)
     rival_time = problem.total(problem.time, chosen)
     result.add(ENDS, problem.choice(problem.first_and_last(rival_time)))
     advance()
-    row = compare(
-        subject.model, result._held_out, [result.plan], loss_fn, progress=lambda *_: None
-    ).summary.iloc[-1]
-    result.verified = row.to_dict()
+    comparison = compare(subject.model, result._held_out, [result.plan], loss_fn, progress=lambda *_: None)
+    result.verified, result._work = comparison.summary.iloc[-1].to_dict(), comparison.runs["plan"].work
     advance()
     slowest, fastest = (problem.total(problem.time, problem.best(by)) for by in (problem.harm, problem.time))
     draw = np.random.default_rng(0)

@@ -12,7 +12,9 @@ from torch import nn
 
 from ..common.display import Displayed, percent
 from ..hardware import GPU
+from ..models.coverage import Coverage
 from ..models.emulate import emulate
+from ..models.layers import Layers, joined
 from ..models.plan import Plan, PlanLike
 from ..models.subject import Subject, kl_divergence
 from ..recipes import RECIPES, Recipe, shortest
@@ -44,6 +46,7 @@ class Search(Displayed):
     choices: list[Choice] = field(default_factory=list)  # for each row of `points`
     _rows_measured: list[dict[str, Any]] = field(default_factory=list)
     _measured: dict[tuple[Any, ...], tuple[float, float]] = field(default_factory=dict)
+    _work: Coverage = field(default_factory=Coverage)  # of the chosen plan, on the held-out batches
     _exact: list[tuple[float, torch.Tensor | None]] = field(default_factory=list)
 
     @property
@@ -54,6 +57,11 @@ class Search(Displayed):
     @property
     def plan(self) -> dict[str, str | Recipe]:
         return self.plan_of(self.choices[0])
+
+    @property
+    def coverage(self) -> float:
+        """The share of the matrix FLOPs that the plan covers. Budgets and estimates are of that share."""
+        return self._work.share
 
     @property
     def metric(self) -> str:
@@ -73,12 +81,12 @@ class Search(Displayed):
                 np.average([name in self.narrowest for name in choice.values()], weights=rows.flops)
             ),
             "time": float(np.average(list(map(relative_time, recipes)), weights=rows.flops)),
-            "weight_memory": float(np.average(bits, weights=rows.outputs * rows.inputs)),
+            "weight_memory": float(np.average(bits, weights=rows.weight_values)),
         }
 
     def measure(self, plan: PlanLike) -> dict[str, Any]:
         """Runs a plan made of the candidates on the held-out batches, and adds it to `points`."""
-        resolved = Plan(plan, [*(name for name, _ in self._subject.model.named_modules()), *self.choices[0]])
+        resolved = plan_of_whole_stacks(plan, self._subject.model)
         return self.add(
             EDITED,
             {layer: self._name(resolved[layer] or RECIPES["fp32"], layer) for layer in self.choices[0]},
@@ -110,7 +118,8 @@ class Search(Displayed):
         if key not in self._measured:
             self._exact = self._exact or list(map(forward, self._held_out))
             with emulate(subject.model, self.plan_of(choice)) as run:
-                for _ in range(2 * run.plan.has_delayed_scaling):  # scales update only while learning
+                run.starts_unscaled = False
+                if run.plan.has_delayed_scaling:  # scales update only while learning
                     forward(self._held_out[0], learning=True)
                 changes = [
                     (kl_divergence(exact, logits, subject.unpadded(exact, batch)), abs(loss - exact_loss))
@@ -121,13 +130,14 @@ class Search(Displayed):
         return self._measured[key]
 
     def _title(self) -> str:
-        return f"A plan for {len(self.choices[0])} linear layers, measured on held-out batches"
+        return f"A plan for {len(self.choices[0])} layers, measured on held-out batches"
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         points, counts = self.points, pd.Series(self.choices[0]).value_counts()
         chosen, metric = points.iloc[0], self.metric
         yield "layers", ", ".join(f"{count} in {name}" for name, count in counts.items())
-        yield f"FLOPs in {' or '.join(self.narrowest)}", percent(chosen.share)
+        yield from self._work.rows()
+        yield f"covered FLOPs in {' or '.join(self.narrowest)}", percent(chosen.share)
         rivals = points[points.family == ENDS][metric]
         yield (
             metric.replace("kl", "KL").replace("_", " "),
@@ -145,7 +155,7 @@ class Search(Displayed):
         yield from (("note", note) for note in self.notes)
 
 
-def caveats(model: nn.Module, result: Search, gpu: GPU | None) -> Iterator[str]:
+def caveats(result: Search, gpu: GPU | None) -> Iterator[str]:
     shapes, narrow = result.scores[["outputs", "inputs"]], result.narrowest[0]
     # Without a GPU the misfits are searched like any layer, and with one they are kept wide.
     tried = {layer: narrow if gpu else name for layer, name in result.choices[0].items()}
@@ -154,19 +164,17 @@ def caveats(model: nn.Module, result: Search, gpu: GPU | None) -> Iterator[str]:
     ]:
         way_out = f"so on {gpu} they stay wide" if gpu else "so an export will too. Pass hardware="
         yield f"GPU kernels refuse the shapes of {len(misfits)} layers, such as {misfits[0]}, {way_out}."
-    matrices = {
-        f"{owner}.{name}".lstrip("."): x.numel()
-        for owner, module in model.named_modules()
-        for name, x in module.named_parameters(recurse=False)
-        if sum(side > 1 for side in x.shape) > 1 and not isinstance(module, nn.Embedding)
-    }
-    if outside := {
-        name: n
-        for name, n in matrices.items()
-        if name.removesuffix("weight").rstrip(".") not in tried and name not in tried
-    }:
-        yield (
-            f"{percent(sum(outside.values()) / sum(matrices.values()))} of the weights, "
-            f"such as {max(outside, key=outside.__getitem__)}, "
-            "ran in no linear layer. The plan, its share and its estimates leave them out."
-        )
+
+
+def plan_of_whole_stacks(plan: PlanLike, model: nn.Module) -> Plan:
+    """The plan, if it gives all the experts of each stacked weight one recipe, as a search does."""
+    layers = Layers(model)
+    resolved = Plan(plan, layers)
+    for stack, count in layers.stacks.items():
+        for expert in (joined(stack, str(number)) for number in range(count)):
+            if resolved[expert] != resolved[stack]:
+                raise ValueError(
+                    f"A search plans all the experts of {stack!r} together, so it cannot single out "
+                    f"{expert!r}. Name the whole stack, or try the plan with lab.compare."
+                )
+    return resolved

@@ -5,29 +5,21 @@ are sent through the model once instead, and a layer's error is weighed against 
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from ..models.emulate import emulate
-from ..models.intercept import Interceptor, in_backward
+from ..models.layers import Layers
+from ..models.product import Call
+from ..models.run import Run
 from ..models.subject import Subject
+from ..models.tracer import Tracer
 from ..recipes import Recipe
+from .capture import Capture, SameRouting, Use
 
 PROBES = 6
 NUDGE = 1e-3  # of the weights' rms, for a finite difference
-
-
-class Use(NamedTuple):
-    """One call of a linear layer."""
-
-    layer: str
-    x: torch.Tensor
-    weight: torch.Tensor
-    tap: torch.Tensor  # zeros added to the output, whose gradient is the output's
 
 
 class Score(NamedTuple):
@@ -35,35 +27,26 @@ class Score(NamedTuple):
     recipe: str
     outputs: int
     inputs: int
+    weight_values: int
+    is_convolution: bool
     flops: int
     forward: float  # the KL that this layer alone would cause, or half the squared change of the loss
     gradient: float  # the squared relative error of the linear weights' gradient, from dgrad and wgrad
 
 
 def _capture(
-    subject: Subject, batch: Any, nudge: float = 0, generator: torch.Generator | None = None
+    subject: Subject, batch: Any, capture: Capture
 ) -> tuple[list[Use], torch.Tensor, torch.Tensor | None]:
-    uses: list[Use] = []
-
-    def linear(layer: str, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor | None:
-        if in_backward() or weight.dim() != 2:
-            return None
-        noise = torch.randn(weight.shape, generator=generator).to(weight) if nudge else None
-        y = functional.linear(x, weight if noise is None else noise.mul_(nudge).add_(weight), bias)
-        tap = y.new_zeros((), requires_grad=True).expand_as(y)
-        uses.append(Use(layer, x.detach().reshape(-1, x.shape[-1]), weight.detach(), tap))
-        return y + tap
-
-    with ExitStack() as undo:
-        Interceptor(subject.model, linear, lambda: None, lambda: None).install(undo)
-        return uses, *subject.forward(batch)
+    with Tracer(capture.layers, capture).active():
+        return capture.uses, *subject.forward(batch)
 
 
 def _backward(root: torch.Tensor, uses: list[Use], probe: torch.Tensor | None = None) -> list[torch.Tensor]:
-    found = torch.autograd.grad(
-        root, [use.tap for use in uses], probe, retain_graph=True, materialize_grads=True
-    )
-    return [dy.reshape(-1, dy.shape[-1]) for dy in found]
+    """The gradient at each use's output."""
+    taps = {id(use.tap): use.tap for use in uses if use.tap.requires_grad}  # the others ran without gradients
+    found = torch.autograd.grad(root, list(taps.values()), probe, retain_graph=True, materialize_grads=True)
+    by_tap = dict(zip(taps, found, strict=True))
+    return [by_tap.get(id(use.tap), use.tap)[use.rows] for use in uses]
 
 
 def _fisher_probes(
@@ -78,15 +61,22 @@ def _fisher_probes(
         yield noise.sub_(p * noise.sum(-1, keepdim=True)).mul_(weights)
 
 
-def _replay(use: Use, dy: torch.Tensor, recipe: Recipe) -> tuple[torch.Tensor, ...]:
-    """y, dx and dW of this layer alone."""
-    layer = nn.Linear(1, 1, bias=False, device="meta")
-    layer.weight, x = nn.Parameter(use.weight), use.x.detach().requires_grad_()
-    with emulate(layer, recipe) as run:
-        for _ in range(1 + run.plan.has_delayed_scaling):
-            y = layer(x)
-            gradients = torch.autograd.grad(y, (x, layer.weight), dy)
-    return y.detach(), *gradients
+def _settled_run(recipe: Recipe) -> Run:
+    """For replays. It never ends a step, so each delayed scale comes from the tensor at hand."""
+    run = Run(Layers(nn.Identity()), recipe, table_mb=1)
+    run.starts_unscaled = False
+    return run
+
+
+def _replay(use: Use, dy: torch.Tensor, recipe: Recipe, run: Run) -> tuple[torch.Tensor, ...]:
+    """y, dx and dW of this use alone."""
+    call = Call(
+        run, "", recipe, 0, 0, use.x.shape[-2], training=True, stream=0, overlapping=use.is_convolution
+    )
+    dx, dw = use.x.new_empty(use.x.shape), use.weight.new_empty(use.weight.shape)
+    y = call.forward(use.x, use.weight, None, None, recomputed=False)
+    call.backward(use.x, use.weight, dy, dx, dw)
+    return y, dx, dw
 
 
 def _seen(error: torch.Tensor, probe: torch.Tensor) -> float:
@@ -96,8 +86,12 @@ def _seen(error: torch.Tensor, probe: torch.Tensor) -> float:
 
 def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], seed: int) -> list[Score]:
     generator = torch.Generator().manual_seed(seed)
+    layers, routing = Layers(subject.model), SameRouting()
+    convolutions = any(recipe.convolutions for recipe in recipes.values())
+    runs = {name: _settled_run(recipe) for name, recipe in recipes.items()}
     with subject.trial():
-        uses, loss, logits = _capture(subject, batch)
+        with routing:
+            uses, loss, logits = _capture(subject, batch, Capture(layers, convolutions))
         if not uses:
             raise ValueError("The model ran no linear layer, so there is nothing to choose.")
         if not loss.isfinite():
@@ -108,20 +102,18 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
     nudge = (
         NUDGE * float(torch.stack([use.weight[0].square().mean() for use in uses]).median().sqrt()) or NUDGE
     )
-    with subject.trial(gradients=False):  # how each input moves with the weights before it
-        moved = _capture(subject, batch, nudge, generator)[0]
+    with subject.trial(gradients=False), routing.repeat():  # how each input moves with the weights before it
+        moved = _capture(subject, batch, Capture(layers, convolutions, nudge, generator))[0]
     same_path = [(use.layer, use.x.shape) for use in moved] == [(use.layer, use.x.shape) for use in uses]
 
     errors, gradient_errors, gradient_squares = {}, {}, 0.0
     with subject.trial():
         for at, (use, dy) in enumerate(zip(uses, dys, strict=True)):
-            y, dx, dw = use.x @ use.weight.T, dy @ use.weight, dy.T @ use.x
-            tangent = (
-                (moved[at].x - use.x) / nudge if same_path else torch.zeros_like(dx)
-            )  # routing can change
+            y, dx, dw = use.x @ use.weight.mT, dy @ use.weight, dy.mT @ use.x
+            tangent = (moved[at].x - use.x) / nudge if same_path else torch.zeros_like(dx)
             gradient_squares += float(dw.norm()) ** 2
             for name, recipe in recipes.items():
-                new_y, new_dx, new_dw = _replay(use, dy, recipe)
+                new_y, new_dx, new_dw = _replay(use, dy, recipe, runs[name])
                 errors[at, name] = new_y - y
                 gradient_errors[at, name] = _seen(new_dx - dx, tangent) + float(new_dw.sub_(dw).norm()) ** 2
         forward = dict.fromkeys(errors, 0.0)
@@ -136,9 +128,11 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
         Score(
             uses[at].layer,
             name,
-            len(uses[at].weight),
-            uses[at].x.shape[1],
-            6 * len(uses[at].x) * uses[at].weight.numel(),
+            uses[at].weight.shape[-2],
+            uses[at].weight.shape[-1],
+            uses[at].weight_values,
+            uses[at].is_convolution,
+            6 * uses[at].x.shape[-2] * uses[at].weight.numel(),
             forward[at, name],
             gradient_errors[at, name] / (gradient_squares or 1),
         )

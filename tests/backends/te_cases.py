@@ -57,6 +57,11 @@ def test_gemm(inputs):
     check_product(inputs, "cpu", 1e-6)
 
 
+def test_a_product_does_not_depend_on_the_one_before():
+    for inputs in "nvfp4", ("nvfp4", lab.Scheme("e2m1", (16, 16), "e4m3")):
+        check_product(inputs, "cpu", 1e-6)
+
+
 def test_delayed():
     check_delayed("cpu", 1e-6)
 
@@ -65,7 +70,7 @@ def test_delayed():
 def test_promotion_chooses_the_split_accumulator(every, split):
     x = torch.randn(32, 32)
     lab.gemm(x, x, inputs="fp8", hardware="h100", promote_every=every, backend="te")
-    assert te_on_cpu.recipes_seen[-1].fp8_gemm_fprop.use_split_accumulator is split
+    assert te_on_cpu.gemms_seen[-1]["use_split_accumulator"] is split
 
 
 @pytest.mark.parametrize(
@@ -75,8 +80,8 @@ def test_promotion_chooses_the_split_accumulator(every, split):
         ((9, 0), {"inputs": "nvfp4"}, "Transformer Engine says: .*10.0"),
         ((10, 0), {"inputs": "mxfp8", "a": torch.ones(20, 32)}, "Pad it to 32 × 32"),
         ((10, 0), {"inputs": "fp8_rowwise"}, "no quantizer for fp8_rowwise"),
-        ((10, 0), {"inputs": ("fp8", "mxfp8")}, "no recipe's forward pass"),
-        ((10, 0), {"inputs": lab.Scheme("e5m2")}, "no recipe's forward pass"),
+        ((10, 0), {"inputs": ("fp8", "mxfp8")}, "has no GEMM for"),
+        ((10, 0), {"inputs": lab.Scheme("e5m2")}, "has no GEMM for"),
         ((10, 0), {"inputs": "fp8", "accumulate": "fp16"}, "accumulates in fp32"),
     ],
 )

@@ -6,7 +6,6 @@ import inspect
 import os
 import re
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -36,7 +35,7 @@ from transformer_engine.pytorch.custom_recipes import (  # noqa: E402
 )
 
 torch.cuda.current_device = lambda: "cpu"
-RealLinear, real_autocast, active = te.Linear, te.autocast, []
+RealLinear, real_autocast = te.Linear, te.autocast
 
 
 def set_capability(capability):
@@ -136,54 +135,15 @@ def dequantize(stored):
     return elements * scales[: elements.shape[0], : elements.shape[1]]
 
 
-class Linear:
-    """Takes only what the real layer takes, and quantises with the quantizers that the real recipe makes."""
-
-    def __init__(self, *args, **kwargs):
-        given = inspect.signature(RealLinear).bind(*args, **kwargs).arguments
-        self.weight = torch.empty(given["out_features"], given["in_features"], dtype=given["params_dtype"])
-        self.fp8_meta = {}
-        assert given["bias"] is False
-
-    def init_fp8_metadata(self, *args, **kwargs):
-        inspect.signature(RealLinear.init_fp8_metadata).bind(self, *args, **kwargs)
-        recipe = active[-1]
-        if self.fp8_meta.get("recipe") != recipe:
-            roles = [quantization.QuantizerRole("linear", name) for name in ("input", "weight", "output")]
-            state = quantization.RecipeState.create(
-                recipe, mode="forward", num_quantizers=3, device="cpu", roles=roles
-            )
-            self.fp8_meta = {"recipe": recipe, "scaling_fwd": state}
-
-    def __call__(self, x):
-        assert x.dtype == self.weight.dtype and not torch.is_grad_enabled()
-        self.init_fp8_metadata()
-        quantizers = self.fp8_meta["scaling_fwd"].make_quantizers()
-        left, right = (
-            dequantize(native_quantize(y.flatten(0, -2), q))
-            for y, q in zip((x, self.weight), quantizers, strict=False)
-        )
-        return (left @ right.T).to(x.dtype).view(*x.shape[:-1], -1)
-
-
 def general_gemm(*args, **kwargs):
     given = inspect.signature(real_general_gemm).bind(*args, **kwargs).arguments
     assert given.get("layout", "TN") == "TN"
+    gemms_seen.append(given)
     return (dequantize(given["B"]) @ dequantize(given["A"]).T).to(given["out_dtype"]), None, None, None
 
 
 real_general_gemm, te.cpp_extensions.general_gemm = te.cpp_extensions.general_gemm, general_gemm
-recipes_seen = []
-
-
-@contextmanager
-def autocast(*args, **kwargs):
-    recipe = inspect.signature(real_autocast).bind(*args, **kwargs).arguments["recipe"]
-    quantization.check_recipe_support(recipe)
-    active.append(recipe)
-    recipes_seen.append(recipe)
-    yield
-    active.pop()
+gemms_seen = []
 
 
 def strict(recipe_class):
@@ -199,4 +159,4 @@ def strict(recipe_class):
 
 for recipe_class in [*common.recipe.Recipe.__subclasses__(), common.recipe.MMParams]:
     strict(recipe_class)
-extension.quantize, te.Linear, te.autocast = native_quantize, Linear, autocast
+extension.quantize = native_quantize

@@ -23,7 +23,7 @@ def torchrun(*arguments):
     assert run.returncode == 0, run.stderr
 
 
-def test_ddp_and_fsdp2_equal_one_process():
+def test_ddp_fsdp2_and_tensor_parallelism_equal_one_process():
     torchrun(Path(__file__).with_name("two_ranks.py"))
 
 

@@ -4,10 +4,12 @@ import copy
 import os
 from unittest import mock
 
+import moe
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import precision_lab as lab
 
@@ -44,5 +46,43 @@ for name in "fp8", "mxfp8":
             torch.testing.assert_close(
                 *(torch.tensor(t[column].to_numpy()) for t in (merged, whole)), rtol=1e-4, atol=0
             )
+
+
+def tensor_parallel(model):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
+# 48 hidden units leave each rank 24, so blocks straddle the shards. One rank holds the largest weights.
+uneven = torch.nn.Sequential(
+    torch.nn.Linear(32, 48), torch.nn.ReLU(), torch.nn.Linear(48, 32), torch.nn.Linear(32, 8)
+)
+uneven[0].weight.data[24:] *= 20
+for name in "fp8", "fp8_current", "fp8_rowwise", "mxfp8", "nvfp4":
+    # Seeds depend on the rank, and the ranks that share a weight draw as the first does.
+    plan = {"*": name, "3": "mxfp8"}
+    with mock.patch.object(dist, "get_rank", lambda: 0):
+        expected, whole = train(copy.deepcopy(uneven), plan, batches, None)
+    got, table = train(tensor_parallel(copy.deepcopy(uneven)), plan, batches, None)
+    assert all(
+        (ours - theirs).norm() < 1e-6 * theirs.norm() for ours, theirs in zip(got, expected, strict=True)
+    ), name
+    assert table.amax.equals(whole.amax) and table.scale.equals(whole.scale), name
+
+# Each rank has tokens for an expert that the other never runs.
+stack, counts = moe.Stack("slices", inputs=32), [[32, 32, 0, 0], [0, 32, 32, 0]][dist.get_rank()]
+with lab.emulate(stack, "fp8", group=world) as run:
+    for x in batches:
+        stack(x * (1 + dist.get_rank()), counts).sum().backward()
+states = [None, None]
+dist.all_gather_object(states, run.state_dict())
+assert states[0] == states[1] and sorted(states[0]["scalers"]) == ["up.0", "up.1", "up.2"]
+shared = max(batches[:, 32:].abs().max(), 2 * batches[:, :32].abs().max())
+assert max(states[0]["scalers"]["up.1"]["x"]["amax_history"]) == shared
+
+sharded_stack = fully_shard(moe.Stack("grouped_mm", inputs=32), mesh=init_device_mesh("cpu", (2,)))
+with lab.emulate(sharded_stack, {"up.1": "mxfp8"}) as run:
+    sharded_stack(batches[0], counts).sum().backward()
+assert set(run.table().layer) == {"up.1"} and run.coverage == 0.5
 dist.barrier()
 os._exit(0)  # torch's gloo threads can abort a normal exit while FSDP2's mesh still holds the group

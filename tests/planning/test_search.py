@@ -183,25 +183,41 @@ def test_a_layer_that_overflows_is_never_chosen():
     }
 
 
-def test_what_a_plan_leaves_out_is_noted_and_not_exported():
+def test_bare_weights_and_stacks_are_planned_and_the_rest_is_shown():
     class Bare(nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight, self.experts = (
-                nn.Parameter(torch.randn(32, 32)),
-                nn.Parameter(torch.randn(4, 32, 32)),
-            )
-            self.head = nn.Linear(32, 10)
+            self.mix, self.experts = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.randn(4, 32, 32))
+            self.conv, self.head = nn.Conv1d(32, 32, 1), nn.Linear(32, 10)
 
         def forward(self, x):
-            return self.head(F.linear(x, self.weight) + (x @ self.experts).mean(0))
+            return self.head(self.conv((x @ self.mix + (x @ self.experts).mean(0)).T).T)
 
     result = search(["mxfp8"], 1, model=(model := nn.Sequential(Bare())))
-    assert (
-        "such as 0.head" in result.notes[0] and "75.3% of the weights, such as 0.experts" in result.notes[1]
+    assert list(result.plan) == ["0.mix", "0.experts", "0.head"] and "such as 0.head" in result.notes[0]
+    assert result.coverage == (5 * 32 + 10) / (6 * 32 + 10) and "conv1d (in 0.conv)" in repr(result)
+    assert result.scores.weight_values["0.experts", "mxfp8"] == 4 * 32 * 32
+    with_convolutions = search(
+        [lab.recipe("mxfp8", convolutions=True)], 0.5, model=model, pinned={"0.conv": "bf16"}
     )
-    with pytest.raises(lab.Unsupported, match="weight of its own"):
-        lab.export(result.plan | {"0.head": "bf16"}, "torchao", model)
+    assert with_convolutions.coverage == 1 and with_convolutions.plan["0.conv"].name == "bf16"
+    with pytest.raises(ValueError, match=r"cannot single out '0\.experts\.2'"):
+        search(["mxfp8"], 0.5, model=model, pinned={"0.experts.2": "bf16"})
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "eager"])
+def test_the_scores_of_experts_predict_their_effect(implementation):
+    import moe
+
+    model, batches = moe.small("mixtral", implementation), [moe.batch(64, seed) for seed in range(4)]
+    model.model.layers[1].mlp.experts.down_proj.data *= 4
+    result = lab.search(model, batches, ["bf16", "mxfp8"], 0.5, held_out=batches[:1])
+    stacks = [f"model.layers.1.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
+    measured = lab.compare(model, batches, [{stack: "mxfp8"} for stack in stacks]).summary.kl[1:]
+    scores = result.scores.xs("mxfp8", level="recipe")
+    assert scores.forward[stacks].tolist() == pytest.approx(measured.tolist(), rel=0.3)
+    assert scores.gradient.max() < 0.01  # a token that changed its expert would make this huge
+    assert {result.plan[stack] for stack in stacks} == {"bf16"} and 0.8 < result.coverage < 1
 
 
 def test_an_encoders_padding_does_not_mask_its_decoder():

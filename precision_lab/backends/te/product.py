@@ -1,38 +1,69 @@
-"""Any of a layer's three products, through the quantizers and the GEMM that `te.Linear` itself calls."""
+"""A contraction through the quantizers and the GEMM that Transformer Engine's layers call."""
 
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 
 from ...common.errors import Unsupported
-from ...formats import BF16, FP32
+from ...formats import BF16, E5M2, FP32
 from ...ops.cast import cast
-from ...ops.gemm import Gemm, round_output
+from ...ops.contraction import Computed, Contraction, Factor, round_output
 from ...ops.hadamard import rotate
-from ...ops.problem import Problem
-from ..device import split_accumulator
+from ...ops.scheme import Scheme
+from ..device import require_cuda, split_accumulator
 from .library import require_shape
-from .quantizers import kind_of, stored_and_measured
+from .quantizers import kind_of, store
 
 
-def te_product(problem: Problem) -> Gemm:
-    """a @ b for two matrices. Both are stored along K, so the Hadamard transform is applied here."""
-    kinds = {kind_of(scheme) for scheme in problem.schemes}
-    if problem.accumulate != FP32 or (len(kinds) > 1 and kinds != {"delayed", "current"}):
-        raise Unsupported(f"Transformer Engine has no GEMM for {problem.schemes} in {problem.accumulate}")
-    kind, pairs = min(kinds), []
-    split = split_accumulator(problem, (True,) if kind == "block" else (True, False))
-    require_shape(kind, *problem.b.shape)
-    for x, scheme, rule in zip((problem.a, problem.b.mT), problem.schemes, problem.rules, strict=True):
-        require_shape(kind, *x.shape)
-        x = cast(rotate(x, False), BF16) if scheme.hadamard else x
-        pairs.append(stored_and_measured(x, replace(scheme, hadamard=False), rule, None))
-    (left, left_stats), (right, right_stats) = pairs
-    problem.quantized = left_stats, right_stats
+def _common_kind(left: Scheme, right: Scheme) -> str:
+    kinds = {kind_of(left), kind_of(right)}
+    mixed = len(kinds) > 1 and kinds != {"delayed", "current"}
+    both_square = left.block == right.block == (128, 128)
+    if mixed or both_square or left.format == right.format == E5M2:
+        raise Unsupported(
+            f"Transformer Engine has no GEMM for {left} × {right}. Use one kind of scaling for both, "
+            "with E5M2 or 128×128 blocks for at most one"
+        )
+    return min(kinds)
+
+
+def _stored(factor: Factor) -> tuple[Any, Factor]:
+    """Transformer Engine's own tensor, and the factor that reads it back.
+
+    Both factors are stored along K, so the Hadamard transform is applied here.
+    """
+    x, scheme = factor.tensor, factor.scheme
+    if scheme.hadamard:
+        x, scheme = cast(rotate(x, False), BF16), replace(scheme, hadamard=False)
+    elif x.dtype not in (torch.bfloat16, torch.float16):
+        x = x.float()
+    stored, read_back = store(x, scheme, factor.rule, factor.seed)
+    return stored, replace(factor, read_back=read_back)
+
+
+def te_product(contraction: Contraction) -> Computed:
+    a, weight = (factor.tensor for factor in contraction.factors)
+    kind = _common_kind(*contraction.schemes)
+    for x in a, weight:
+        require_cuda(x)
+    if contraction.accumulate != FP32 or weight.dim() != 2:
+        raise Unsupported("its GEMM accumulates in fp32, and takes a single matrix for b")
+    split = split_accumulator(contraction, (True,) if kind == "block" else (False, True))
+    require_shape(kind, a.shape[:-1].numel(), a.shape[-1])
+    require_shape(kind, *weight.shape[::-1])  # cuBLAS also wants N to be a multiple of 16
+    require_shape(kind, *weight.shape)
+    (stored_left, left), (stored_right, right) = map(_stored, contraction.factors)
     general_gemm = import_module("transformer_engine.pytorch.cpp_extensions").general_gemm
-    run = partial(general_gemm, right, left, out_dtype=torch.float32, use_split_accumulator=split)
-    with torch.cuda.device_of(problem.a):
-        total = run()[0] if problem.c is None else run()[0] + problem.c.float()
-    return Gemm("te", "general_gemm", problem, round_output(total, problem.out), total.detach, run)
+    run = partial(
+        general_gemm, stored_right, stored_left, out_dtype=torch.float32, use_split_accumulator=split
+    )
+    with torch.cuda.device_of(a):
+        total = run()[0].view(contraction.shape)
+    if contraction.addend is not None:
+        total = total + contraction.addend.float()
+    kernel = f"general_gemm under {kind} scaling, {'with' if split else 'without'} the split accumulator"
+    measured = replace(contraction, left=left, right=right)
+    return Computed("te", kernel, measured, round_output(total, contraction.out), total.detach, run)

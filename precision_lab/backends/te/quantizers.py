@@ -1,5 +1,6 @@
 """`quantize` through Transformer Engine's quantizers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,10 +92,10 @@ def _read_back(
     return elements, scales[: -(-rows // height), : -(-columns // width)], outer
 
 
-def stored_and_measured(
+def store(
     x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None
-) -> tuple[Any, Quantized]:
-    """Transformer Engine's own tensor, and what it holds."""
+) -> tuple[Any, Callable[[], Quantized]]:
+    """Transformer Engine's own tensor, and a function that reads back and measures what it holds."""
     x, kind = require_float_tensor(x).detach(), kind_of(scheme)
     require_cuda(x)
     if seed is not None:
@@ -111,15 +112,19 @@ def stored_and_measured(
         if scheme.block:
             require_shape(kind, *matrix.shape)
         result = _quantizer(te, kind, scheme, rule, x)((matrix.T if scheme.hadamard else matrix).contiguous())
-    elements, scales, outer = _read_back(result.get_metadata(), kind, scheme, *matrix.shape)
-    spread = scales
-    for axis, side in enumerate(scheme.block or ()):
-        spread = spread.repeat_interleave(side, axis).narrow(axis, 0, matrix.shape[axis])
-    values, elements = (elements * spread * outer).reshape(x.shape), elements.reshape(x.shape)
-    source = cast(rotate(x, False), BF16) if scheme.hadamard else x
-    totals = kernels.measure(source, elements, values, scheme.grid)
-    return result, Quantized(scheme, Watched(source), values, scales, None, rule, elements, totals, "te")
+
+    def measured() -> Quantized:
+        elements, scales, outer = _read_back(result.get_metadata(), kind, scheme, *matrix.shape)
+        spread = scales
+        for axis, side in enumerate(scheme.block or ()):
+            spread = spread.repeat_interleave(side, axis).narrow(axis, 0, matrix.shape[axis])
+        values, elements = (elements * spread * outer).reshape(x.shape), elements.reshape(x.shape)
+        source = cast(rotate(x, False), BF16) if scheme.hadamard else x
+        totals = kernels.measure(source, elements, values, scheme.grid)
+        return Quantized(scheme, Watched(source), values, scales, None, rule, elements, totals, "te")
+
+    return result, measured
 
 
 def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
-    return stored_and_measured(x, scheme, rule, seed)[1]
+    return store(x, scheme, rule, seed)[1]()

@@ -1,0 +1,183 @@
+"""Every use of torch's private API. `tests/test_torch_private.py` has a test for each."""
+
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+
+Surround = Callable[[], AbstractContextManager[Any]]
+
+DispatchMode = TorchDispatchMode
+Operator = torch._ops.OpOverload
+without_dispatch_modes = _disable_current_modes
+without_function_modes = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+
+
+# Modes and operators
+
+
+def dispatch_mode() -> Any:
+    """The innermost active dispatch mode, or None."""
+    return _get_current_dispatch_mode() if torch._C._len_torch_dispatch_stack() else None
+
+
+def function_modes() -> list[Any]:
+    """The function modes that are active on this thread."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """A Python function of torch without its first step, which hands the whole call to a mode.
+
+    `torch.overrides.redispatch_function` does the same, but torch 2.11 lacks it.
+    """
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    body = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def operator_name(function: Any) -> str | None:
+    """The name, such as "aten::mm", of one of `torch.ops`. None for any other function."""
+    return getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", None)
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def has_kernel(operator: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+
+
+def run_decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def under_func_transform() -> bool:
+    """Whether `vmap`, `grad` or another transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+# Tensors and modules
+
+
+def version_of(x: torch.Tensor) -> int:
+    return x._version
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor | None:
+    return x._base
+
+
+def as_no_view(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous view of memory that nothing else refers to, as a tensor in its own right."""
+    return torch.ops.aten._unsafe_view.default(x, x.shape) if x._base is not None and x.is_contiguous() else x
+
+
+def has_storage(x: torch.Tensor) -> bool:
+    return torch._C._has_storage(x)
+
+
+def storage_address(x: torch.Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def own_parameters(module: nn.Module) -> Any:
+    """By name, with whatever `functional_call` has put in their place."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> Any:
+    return module._buffers
+
+
+def shared_with_replicas(module: nn.Module) -> object:
+    """An object that only a module and its `DataParallel` replicas hold."""
+    return module._forward_hooks
+
+
+# Autograd
+
+
+def backward_pass() -> int | None:
+    """The number of the backward pass that this thread is working for, if any."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def last_node_number() -> int:
+    return torch.autograd._get_sequence_nr() - 1
+
+
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+
+
+def enclosing_functions() -> Iterator[Any]:
+    """The context of each `autograd.Function` whose forward is running, or None where it takes none."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # a forward turns the first off
+        return
+    frame = sys._getframe()
+    while caller := frame.f_back:
+        if caller.f_code is _APPLY:
+            names, rest, _, values = inspect.getargvalues(frame)
+            given = [values.get(name) for name in names] + list(values[rest] if rest else ())
+            yield next((x for x in given if isinstance(x, torch.autograd.function.BackwardCFunction)), None)
+        frame = caller
+
+
+def enclosing_checkpoints() -> Iterator[Any]:
+    """The state of each running non-reentrant checkpoint, or None for any other saved-tensor hooks."""
+    autograd: Any = torch._C._autograd
+    hooks = []
+    while pair := autograd._top_saved_tensors_default_hooks(True):  # only the top one can be read
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    for pack, _ in hooks:
+        name = getattr(pack, "__qualname__", "")
+        if name.startswith("_checkpoint_hook."):
+            yield pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        elif not name.startswith("_recomputation_hook."):
+            yield None
+
+
+def surround_recomputation(region: Any, surround: Surround) -> None:
+    """Makes a function's backward, or a checkpoint's recomputation, run inside `surround()`."""
+    if isinstance(region, torch.autograd.function.BackwardCFunction):
+        name = "apply"
+        inner = vars(region).get(name) or _weakly_bound(region.apply)  # the node must not keep itself alive
+    else:
+        name, inner = "recompute_fn", region.recompute_fn
+
+    def surrounded(*args: Any) -> Any:
+        with surround():
+            return inner(*args)
+
+    setattr(region, name, surrounded)
+
+
+def _weakly_bound(method: Any) -> Callable[..., Any]:
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *args: reference()(*args)

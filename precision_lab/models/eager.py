@@ -1,0 +1,45 @@
+"""Compiled models run eagerly under a tracer, which cannot see into their graphs."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+
+class Shared:
+    """A change to the whole process, which `make(undo)` makes for the first user and the last one undoes."""
+
+    def __init__(self, make: Callable[[ExitStack], None]) -> None:
+        self._make, self._users, self._undo, self._lock = make, 0, ExitStack(), threading.RLock()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                with ExitStack() as undo:
+                    self._make(undo)
+                    self._undo = undo.pop_all()
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
+
+
+def _force_eager(undo: ExitStack) -> None:
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    # The warning is about hooks such as the tracer's, which expect the extra call that it describes.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    undo.callback(_remove_filter, warnings.filters[0])
+
+
+def _remove_filter(added: object) -> None:
+    warnings.filters[:] = [each for each in warnings.filters if each is not added]  # type: ignore[index]
+
+
+running_eagerly = Shared(_force_eager).held

@@ -1,0 +1,1 @@
+"""Each torch function that multiplies matrices, as x·Wᵀ for each of its sites."""

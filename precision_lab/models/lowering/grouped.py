@@ -1,0 +1,50 @@
+"""`grouped_mm`: the tokens are sorted by expert, and each expert has one matrix of a stack."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from ..origins import Origin
+from .lowered import Lowered, have_one_dtype, parts_of
+
+
+def flops(result: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *_: Any) -> int:
+    if a.dim() == b.dim() == 2:  # the groups divide the reduction
+        return 2 * a.numel() * b.shape[-1]
+    return 2 * result.numel() * a.shape[-1]
+
+
+def lower(
+    origin: Origin,
+    position: int,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offsets: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Lowered | None:
+    if not {a.dim(), b.dim()} <= {2, 3} or bias is not None or out_dtype not in (None, a.dtype):
+        return None
+    x, weight = (a, b.mT) if position else (b.mT, a)
+    if weight.dim() != 3 or x.shape[-1] != weight.shape[-1] or not have_one_dtype(x, weight):
+        return None
+    if offsets is None and x.dim() == 3:
+        counts = [x.shape[1]] * len(x)
+    elif offsets is not None and x.dim() == 2 and offsets.dim() == 1 and not offsets.is_floating_point():
+        counts = [end - start for start, end in pairwise([0, *offsets.tolist()])]
+        if min(counts, default=0) < 0 or sum(counts) > len(x):
+            raise ValueError(
+                f"grouped_mm's offsets must rise from 0 to at most {len(x)}, not {offsets.tolist()}."
+            )
+    else:
+        return None
+    if len(counts) != len(weight):
+        return None
+    sites = origin.sites if origin.axis == 0 else origin.numbered(len(weight))
+    shape = *x.shape[:-1], weight.shape[1]
+
+    def restore(y: torch.Tensor) -> torch.Tensor:
+        return y.view(shape) if position else y.view(shape).mT
+
+    return Lowered(x.flatten(0, -2), weight, None, parts_of(sites, counts), restore)

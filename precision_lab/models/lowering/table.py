@@ -1,0 +1,162 @@
+"""The torch functions that multiply matrices: how each is counted, and how it is lowered if it can be."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from ...common import torch_private
+from ..origins import Origin, tensors_in
+from . import convolution, grouped, linear, matmul
+from .lowered import Lowered
+
+
+class Op(NamedTuple):
+    """`flops(result, *arguments)` and `lower(origin, position, *arguments)` take the named `parameters`."""
+
+    name: str
+    parameters: tuple[str, ...]
+    flops: Callable[..., int]
+    lower: Callable[..., Lowered | None] | None = None
+    weights: tuple[int, ...] = ()  # the positions at which a weight can stand
+    always_has_weight: bool = False  # at the last of those positions, wherever the tensor comes from
+    is_convolution: bool = False
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """By position, with None for each that was left out."""
+        if self.name == "einsum":
+            return [args[0], *tensors_in(args[1:])]
+        if not self.parameters:
+            return [*args, *kwargs.values()]
+        return [*args, *map(kwargs.get, self.parameters[len(args) :])]
+
+
+def _equation(name: str, parameters: str, write: Callable[..., matmul.Equation], first: int = 0) -> Op:
+    def lower(origin: Origin, position: int, *arguments: Any) -> Lowered | None:
+        return matmul.lower(origin, position - first, write(*arguments))
+
+    return Op(
+        name, tuple(parameters.split()), lambda _, *given: write(*given).flops, lower, (first, first + 1)
+    )
+
+
+def _convolution(name: str, parameters: str) -> Op:
+    names = "input", "weight", *parameters.split()
+
+    def settings(arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return {"transposed": "transpose" in name} | dict(zip(names[2:], arguments, strict=True))
+
+    def flops(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> int:
+        return convolution.flops(result, x, weight, settings(rest)["transposed"])
+
+    def lower(origin: Origin, _: int, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Lowered | None:
+        return convolution.lower(origin, x, weight, **settings(rest))
+
+    return Op(name, names, flops, lower, (1,), always_has_weight=True, is_convolution=True)
+
+
+def _attention_flops(_: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> int:
+    queries = query.numel() // max(query.size(-1), 1)
+    keys = key.shape[-2] if not key.is_nested else key.numel() // (key.size(0) * key.size(1) * key.size(-1))
+    return 2 * queries * keys * (query.size(-1) + value.size(-1))
+
+
+def _recurrent_flops(_: Any, x: torch.Tensor, *rest: Any) -> int:
+    """Each token meets each matrix once. The matrices come last, after the state."""
+    weights = next((each for each in reversed(rest) if isinstance(each, list)), rest[1:])
+    return 2 * x.shape[:-1].numel() * sum(w.numel() for w in tensors_in(weights) if w.dim() == 2)
+
+
+def _bilinear_flops(result: torch.Tensor, _: Any, __: Any, weight: torch.Tensor, *rest: Any) -> int:
+    return 2 * result.numel() * weight.shape[1:].numel()
+
+
+def _flops_by_length(result: Any, a: torch.Tensor, *_: Any) -> int:
+    return 2 * next(tensors_in([result])).numel() * a.shape[-1]
+
+
+def estimated_flops(x: torch.Tensor, weight: torch.Tensor) -> int:
+    """For code that cannot be looked into: each row of x meets one matrix of the weight, if it fits."""
+    if x.is_nested or not x.dim() or weight.dim() < 2 or x.shape[-1] not in weight.shape[-2:]:
+        return 0
+    return 2 * x.shape[:-1].numel() * math.prod(weight.shape[-2:])
+
+
+_GROUPED = "input", "mat2", "offs", "bias", "out_dtype"
+_OPS = [
+    Op("linear", ("input", "weight", "bias"), linear.flops, linear.lower, (1,), always_has_weight=True),
+    Op("grouped_mm", _GROUPED, grouped.flops, grouped.lower, (0, 1), always_has_weight=True),
+    _equation("matmul", "input other", matmul.matmul),
+    _equation("rmatmul", "self other", lambda b, a: matmul.matmul(a, b).swapped()),
+    *(_equation(name, "input mat2", matmul.matmul) for name in ("mm", "bmm")),
+    _equation("mv", "input vec", matmul.matmul),
+    _equation("inner", "input other", matmul.inner),
+    _equation("tensordot", "a b dims", matmul.tensordot),
+    _equation("einsum", "equation a b", matmul.einsum, 1),
+    _equation("addmm", "input mat1 mat2 beta alpha", matmul.addmm, 1),
+    _equation("addmv", "input mat vec beta alpha", matmul.addmm, 1),
+    _equation("baddbmm", "input batch1 batch2 beta alpha", matmul.addmm, 1),
+    _equation("addbmm", "input batch1 batch2 beta alpha", matmul.addbmm, 1),
+    *(_convolution(f"conv{n}d", "bias stride padding dilation groups") for n in (1, 2, 3)),
+    *(
+        _convolution(f"conv_transpose{n}d", "bias stride padding output_padding groups dilation")
+        for n in (1, 2, 3)
+    ),
+    _convolution("convolution", "bias stride padding dilation transposed output_padding groups"),
+    # The rest are only counted.
+    Op("scaled_dot_product_attention", ("query", "key", "value"), _attention_flops),
+    Op("flex_attention", ("query", "key", "value"), _attention_flops),
+    Op("bilinear", ("input1", "input2", "weight"), _bilinear_flops),
+    *(
+        Op(f"{kind}{cell}", (), _recurrent_flops)
+        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        for cell in ("", "_cell")
+    ),
+    *(
+        Op(name, (), _flops_by_length)
+        for name in (
+            "scaled_mm",
+            "scaled_mm_v2",
+            "scaled_grouped_mm",
+            "scaled_grouped_mm_v2",
+            "int_mm",
+            "sparse_mm",
+            "cdist",
+        )
+    ),
+]
+_BY_NAME = {op.name: op for op in _OPS}
+# transformers calls its own operator on cards that torch's `grouped_mm` does not support.
+_OTHER_LIBRARIES = {"transformers::grouped_mm_fallback": "grouped_mm"}
+_NO_PRODUCTS = "aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "fsdp"
+
+
+def _name_of(function: Any) -> str:
+    if operator := torch_private.operator_name(function):
+        library, _, name = operator.partition("::")
+        return name.strip("_") if library in _NO_PRODUCTS else _OTHER_LIBRARIES.get(operator, operator)
+    return str(getattr(function, "__name__", "")).strip("_").removeprefix("linalg_")
+
+
+@lru_cache(maxsize=4096)
+def op_of(function: Any) -> Op | None:
+    """None for a function that multiplies no matrices. Another library's operator may, so it is counted."""
+    name = _name_of(function)
+    if "::" in name:
+        return Op(name, (), lambda *_: 0)
+    op = _BY_NAME.get(name)
+    in_place = getattr(function, "__name__", "").partition(".")[0] == f"{name}_"
+    return op._replace(lower=None) if op and in_place else op
+
+
+@lru_cache(maxsize=4096)
+def steps_of(function: Any) -> Callable[..., Any] | None:
+    """For a function that hides several products, the same as separate calls of torch."""
+    name = _name_of(function)
+    if name in ("multi_head_attention_forward", "linear_cross_entropy") and hasattr(function, "__code__"):
+        return torch_private.body_of(function)
+    if name == "multi_dot":
+        return partial(reduce, torch.matmul)
+    return None

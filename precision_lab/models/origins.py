@@ -1,0 +1,252 @@
+"""Which parameter a tensor comes from, through any views, casts and arithmetic on weights alone."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..common import torch_private
+from .layers import Layers, is_matrix, joined, layer_name
+
+# These take only a dtype or a shape from their other tensor.
+_READS_ONLY_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+class Origin(NamedTuple):
+    """`sites` names the tensor, or each of its matrices along `axis` if it holds several experts."""
+
+    layer: str
+    size: int  # of the parameter, or 0 for one that is no weight, such as a gain or a buffer
+    sites: tuple[str, ...]
+    axis: int | None = None
+    fused: tuple[str, ...] = ()  # the layers that were concatenated into it
+
+    @classmethod
+    def of_matrix(cls, layer: str, size: int) -> "Origin":
+        return cls(layer, size, (layer,))
+
+    def numbered(self, count: int) -> tuple[str, ...]:
+        """Names for the matrices of a tensor that has no axis of known experts."""
+        return tuple(joined(self.sites[0] if self.axis is None else self.layer, str(i)) for i in range(count))
+
+
+CONSTANT = Origin("", 0, ())
+
+
+def tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from tensors_in(value)
+
+
+class Origins:
+    """Follows the tensors that a model computes from its parameters and buffers alone."""
+
+    def __init__(self, layers: Layers, running: Callable[[], list[tuple[str, nn.Module]]]) -> None:
+        self._layers, self._running = layers, running
+        self._known: dict[int, Origin] = {}  # by the tensor's id
+        self._held: dict[int, Any] = {}  # each parameter, or a weak reference that forgets any other tensor
+        self._own: dict[str, dict[str, Origin]] = {}  # by module and parameter
+        self._strangers: dict[int, torch.Tensor] = {}  # other models' parameters
+        self.used: set[str] = set()  # the layers whose weights have met an activation
+        for name, module in layers.modules.items():
+            self._own[name] = {
+                own: self._of_parameter(joined(name, own), parameter)
+                for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            }
+
+    def _of_parameter(self, name: str, parameter: torch.Tensor) -> Origin:
+        layer = layer_name(name)
+        if not is_matrix(parameter):
+            return CONSTANT
+        origin = Origin.of_matrix(layer, 1 if nn.parameter.is_lazy(parameter) else parameter.numel())
+        if count := self._layers.stacks.get(layer):
+            return origin._replace(sites=origin.numbered(count), axis=0)
+        return origin
+
+    def adopt(self, name: str, module: nn.Module) -> None:
+        """Takes the module's tensors as they are now, so that a tied weight goes by its latest user."""
+        parameters = torch_private.own_parameters(module)
+        for own, origin in self._own[name].items():
+            # A replica and FSDP keep plain tensors as attributes.
+            if (x := parameters[own] if own in parameters else vars(module).get(own)) is not None:
+                self._remember(x, origin)
+        for buffer in torch_private.own_buffers(module).values():
+            if buffer is not None:
+                self._remember(buffer, CONSTANT)
+
+    def weights_of(self, name: str, module: nn.Module) -> Iterator[tuple[torch.Tensor, Origin]]:
+        parameters = torch_private.own_parameters(module)
+        for own, origin in self._own[name].items():
+            if origin.size and own in parameters and parameters[own] is not None:
+                yield parameters[own], origin
+
+    def adopt_all(self) -> None:
+        for name, module in reversed(self._layers.modules.items()):  # a tied weight gets its first name
+            self.adopt(name, module)
+
+    def forget_all(self) -> None:
+        self._known.clear()
+        self._held.clear()
+        self._strangers.clear()
+
+    def _remember(self, x: torch.Tensor, origin: Origin) -> None:
+        key = id(x)
+        if key not in self._known:  # torch cannot swap a parameter that has a weak reference
+            self._held[key] = (
+                x if isinstance(x, nn.Parameter) else weakref.ref(x, lambda _: self._forget(key))
+            )
+        self._known[key] = origin
+
+    def _forget(self, key: int) -> None:
+        self._known.pop(key, None)
+        self._held.pop(key, None)
+
+    def adopt_within(self, name: str, module: nn.Module) -> None:
+        for path, inner in reversed(list(module.named_modules(prefix=name))):
+            if (known_as := self._layers.name_of.get(inner, path)) in self._own:
+                self.adopt(known_as, inner)
+
+    def find(self, x: torch.Tensor) -> Origin | None:
+        """None for an activation, and for another model's parameter."""
+        if (origin := self._known.get(id(x))) is not None:
+            return origin
+        if not isinstance(x, nn.Parameter):
+            base = torch_private.base_of(x)  # it may be a view that was made before the run
+            if base is not None and (origin := self._known.get(id(base))) is not None:
+                return _derived(origin, base, x)
+        elif id(x) not in self._strangers and (running := self._running()):
+            for name, module in reversed(running):  # FSDP2 puts its parameters in place after a module starts
+                self.adopt_within(name, module)
+                if id(x) in self._known:
+                    return self._known[id(x)]
+            self._strangers[id(x)] = x
+        return None
+
+    def follow(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """Takes note of a finished call. This runs for every torch function, so it leaves early."""
+        for arg in args:
+            if id(arg) in self._known or type(arg) is nn.Parameter:
+                break
+            if type(arg) in (list, tuple) and not self._known.keys().isdisjoint(map(id, arg)):
+                break
+        else:
+            return
+        is_sequence = type(result) in (list, tuple)
+        results = list(tensors_in(result if is_sequence else (args[0] if result is None else result,)))
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if (
+            not results
+            or name.startswith("new_")
+            or (name == "__get__" and "grad" in function.__self__.__name__)
+        ):
+            return
+        with torch_private.without_function_modes():
+            self._follow(name, args, kwargs, results)
+
+    def _follow(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], results: list[torch.Tensor]
+    ) -> None:
+        given = list(tensors_in(args[:1] if name in _READS_ONLY_FIRST else [*args, *kwargs.values()]))
+        found = [(x, origin) for x in given if (origin := self.find(x)) is not None]
+        if not found:
+            return
+        source, origin = max(found, key=lambda pair: pair[1].size)
+        if chosen := _gathered(name, args, origin):
+            self._remember(results[0], origin._replace(sites=chosen))
+        elif sum(x.dim() > 0 for x in given) > sum(x.dim() > 0 for x, _ in found):  # an activation took part
+            self.used.update(each.layer for _, each in found)
+            if not isinstance(results[0], nn.Parameter) and results[0] is given[0]:
+                self._forget(id(results[0]))
+        elif name in ("cat", "concat", "stack") and all(each.size for _, each in found):
+            self._remember(results[0], _joined(name, [each for _, each in found], results[0], args, kwargs))
+        else:
+            for result in results:
+                if not any(result is x for x, _ in found):
+                    self._remember(
+                        result, CONSTANT if name.endswith("_like") else _derived(origin, source, result)
+                    )
+
+
+def _gathered(name: str, args: Sequence[Any], origin: Origin) -> tuple[str, ...]:
+    """The experts that `stack[numbers]` or `stack.index_select(0, numbers)` picks, if this is either."""
+    indexes = (name == "__getitem__" and len(args) == 2) or (name == "index_select" and args[1:2] == (0,))
+    numbers = args[-1]
+    if origin.axis != 0 or not indexes or not isinstance(numbers, torch.Tensor):
+        return ()
+    if numbers.dim() != 1 or numbers.dtype not in (torch.int32, torch.int64):
+        return ()
+    return tuple(origin.sites[number] for number in numbers.tolist())
+
+
+def _joined(
+    name: str, parts: list[Origin], result: torch.Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Origin:
+    """Stacked matrices stay layers of their own. Concatenated ones are one layer, named after the first."""
+    first, axis = parts[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    layers = tuple(dict.fromkeys(layer for part in parts for layer in part.fused or (part.layer,)))
+    if name == "stack" and result.dim() == 3 and len(parts) == result.shape[axis]:
+        return Origin(first.layer, first.size, tuple(part.sites[0] for part in parts), axis % 3, layers)
+    if first.axis is not None and first.axis != axis % result.dim():  # each expert's matrices, side by side
+        return first._replace(fused=layers)
+    return Origin(first.layer, first.size, (first.layer,), None, layers)
+
+
+def _derived(origin: Origin, source: torch.Tensor, result: torch.Tensor) -> Origin:
+    """The origin of a view of `source`, or of something computed from it."""
+    if not origin.size:
+        return origin
+    if _shares_memory(source, result):
+        start = int(result.storage_offset()) - int(source.storage_offset())
+        if origin.axis is not None:
+            return _experts_in_view(origin, source.stride(origin.axis), start, result)
+        if source.numel() == origin.size > result.numel() == _span(result) > 0:
+            # Whole rows, such as Q, K or V of a packed projection, are numbered in equal parts.
+            unit = math.gcd(start, result.numel(), origin.size)
+            first, last = start // unit, (start + result.numel()) // unit - 1
+            part = str(first) if first == last else f"{first}-{last}"
+            return origin._replace(sites=(joined(origin.layer, part),))
+    axis = origin.axis
+    if axis is None or (result.dim() == source.dim() and result.shape[axis] == source.shape[axis]):
+        return origin
+    return origin._replace(sites=(origin.layer,), axis=None)
+
+
+def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pair = first, second
+    if all(type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided for x in pair):
+        stored = all(map(torch_private.has_storage, pair))
+        return stored and torch_private.storage_address(first) == torch_private.storage_address(second)
+    return False
+
+
+def _span(x: torch.Tensor, below: float = math.inf) -> int:
+    """How many elements of memory the view reaches over, along the axes whose stride is below a limit."""
+    return 1 + sum(
+        (length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True) if step < below
+    )
+
+
+def _experts_in_view(origin: Origin, step: int, start: int, view: torch.Tensor) -> Origin:
+    """`step` is the stride from one expert to the next, and `start` is where the view begins."""
+    count = len(origin.sites)
+    step = step or 1
+    first = start // step % count
+    if start % step + _span(view, step) <= step:  # otherwise some axis runs on from one expert into the next
+        across = [
+            axis
+            for axis in range(view.dim())
+            if view.shape[axis] > 1 and step <= view.stride(axis) < step * count
+        ]
+        if not across:
+            return origin._replace(sites=(origin.sites[first],), axis=None)
+        length, stride = view.shape[across[0]], view.stride(across[0])
+        sites = origin.sites[first :: stride // step][:length]
+        if len(across) == 1 and len(sites) == length:
+            return origin._replace(sites=sites, axis=across[0])
+    return origin._replace(sites=(origin.layer,), axis=None)

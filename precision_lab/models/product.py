@@ -1,0 +1,237 @@
+"""A weight's three products under a recipe: fprop, dgrad and wgrad."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..backends import contract, device
+from ..common import torch_private
+from ..common.errors import Unsupported
+from ..formats import FP32, Format
+from ..kernels.layout import empty_like
+from ..ops.cast import cast
+from ..ops.contraction import Contraction, Factor
+from ..ops.quantizer import Quantizer, Scaling
+from ..recipes import OPERANDS, Recipe
+from .lowering.lowered import Part
+from .records import Entry
+from .run import Run
+from .shards import as_gradient_of, as_product_of, whole
+
+
+def rounded(x: torch.Tensor, format: Format) -> torch.Tensor:
+    return x if format is FP32 or x.dtype == format.dtype else cast(x, format)
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a site. It lives as long as autograd may need it, and keeps the forward pass's scales."""
+
+    run: Run
+    site: str
+    recipe: Recipe
+    step: int
+    number: int  # how often the site had been used in this step before
+    tokens: int
+    training: bool
+    stream: int  # the rank whose random bits it draws
+    overlapping: bool
+    scalings: dict[str, Scaling] = field(
+        default_factory=dict
+    )  # of x and the weight, where they have a history
+
+    def product(
+        self,
+        name: str,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        buffer: torch.Tensor | None = None,
+        transpose: Factor | None = None,
+        record: bool = True,
+    ) -> tuple[torch.Tensor, Factor]:
+        """left·rightᵀ + bias in the output dtype, and the left factor.
+
+        `transpose` is another product's factor for leftᵀ, whose quantised values may serve again.
+        """
+        recipe, backend, product = self.recipe, self.run.backend, getattr(self.recipe, name)
+        first = self._factor(name, OPERANDS[name][0], product.left, left)
+        second = self._factor(name, OPERANDS[name][1], product.right, right)
+        if transpose and backend != "te" and first.is_transpose_of(transpose):
+            first = transpose.transposed()
+        gpu = recipe.hardware
+        if (
+            gpu is None
+            and backend in ("torch", "te")
+            and device.on_cuda(left)
+            and first.scheme.format.bits <= 8
+        ):
+            gpu = device.attached_gpu(left.device)  # the card decides what the split accumulator means
+        out = FP32 if self.overlapping and name == "dgrad" else recipe.output_dtype
+        contraction = Contraction(
+            first, second, bias, product.accumulate, out, gpu, product.promote_every(gpu), buffer
+        )
+        computed = contract(contraction, backend)
+        if record:
+            for tensor, factor in zip(OPERANDS[name], computed.contraction.factors, strict=True):
+                self._record(name, tensor, factor, computed.backend)
+        return computed.output, first
+
+    def _factor(self, product: str, tensor: str, quantizer: Quantizer, x: torch.Tensor) -> Factor:
+        scheme = quantizer.scheme
+        held = self.recipe.param_dtype if tensor == "weight" else self.recipe.output_dtype
+        if held is not FP32 and not (
+            scheme.format == held and scheme.scale == 1
+        ):  # or the cast does the same
+            x = rounded(x, held)
+        if quantizer.has_state:
+            return Factor(x, *(self.scalings.get(tensor) or self._scaling(tensor, x)))
+        return Factor(
+            x,
+            *quantizer.scaling(None),
+            self._seed(product, tensor) if scheme.rounding == "stochastic" else None,
+        )
+
+    def _scaling(self, tensor: str, x: torch.Tensor) -> Scaling:
+        training = self.training or tensor == "dy"
+        return self.run.scaling(self.site, tensor, self.recipe.stateful[tensor], x, training)
+
+    def _record(self, product: str, tensor: str, factor: Factor, backend: str) -> None:
+        run, quantized = self.run, factor.quantized
+        run.entries.append(Entry.of((self.step, self.site, product, tensor, backend), self.tokens, quantized))
+        is_fresh = product == "fprop" or tensor == "dy"  # the others are the forward pass's tensors again
+        if (product, tensor) in self.recipe.amax_sources:
+            run.scalers.record(self.site, tensor, quantized.amax)
+        if is_fresh and run.captures(self.site):
+            run.keep(self.site, tensor, factor.tensor.mT if product == "wgrad" else factor.tensor)
+
+    def _seed(self, product: str, tensor: str) -> int | None:
+        """A function of the place and the step, so that a resumed or recomputed run draws the same."""
+        if self.run.backend == "te":
+            return None
+        place = zlib.crc32(f"{self.site} {product} {tensor} {self.stream}".encode())
+        return place + (self.step << 32) + (self.number << 64) + (self.run.seed << 96)
+
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Any, buffer: Any, recomputed: bool
+    ) -> torch.Tensor:
+        recipe = self.recipe
+        for tensor, values, held in ("x", x, recipe.output_dtype), ("weight", weight, recipe.param_dtype):
+            if tensor in recipe.stateful and tensor not in self.scalings:
+                self.scalings[tensor] = self._scaling(tensor, rounded(values, held))
+        bias = None if bias is None else rounded(bias, recipe.param_dtype)
+        return self.product("fprop", x, weight, bias, buffer, record=not recomputed)[0]
+
+    def backward(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        dy: torch.Tensor,
+        dx: torch.Tensor | None,
+        dweight: torch.Tensor | None,
+    ) -> None:
+        """Fills in the gradients that are given. Each is cast again from the unquantised tensors."""
+        factor = None
+        if dx is not None:
+            result, factor = self.product("dgrad", dy, weight.mT, buffer=dx)
+            _store(result, dx)
+        if dweight is not None:
+            _store(self.product("wgrad", dy.mT, x.mT, buffer=dweight, transpose=factor)[0], dweight)
+
+
+def _store(result: torch.Tensor, buffer: torch.Tensor) -> None:
+    if result is not buffer:
+        buffer.copy_(result)
+
+
+def _allocated_like(x: torch.Tensor) -> torch.Tensor:
+    is_dense = x.is_contiguous() or x.mT.is_contiguous()
+    return empty_like(x, x.dtype) if is_dense else x.new_empty(x.shape)
+
+
+def _share(x: torch.Tensor | None, index: slice | int | None) -> Any:
+    return x if x is None or index is None else x[index]
+
+
+class RecipeProduct(torch.autograd.Function):
+    """A lowered product, which saves only x and the weight. A part with no `Call` runs as it is."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        run: Run,
+        calls: list[tuple[Part, Call | None]],
+        recomputed: bool,
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.run, ctx.calls, ctx.bias = run, calls, bias
+        rows, matrices, bias = whole(x), whole(weight), None if bias is None else whole(bias)
+        y = rows.new_empty(*rows.shape[:-1], matrices.shape[-2])
+        _zero_unused_rows(y, calls)
+        for part, call in calls:
+            tokens, matrix, result = (
+                _share(rows, part.rows),
+                _share(matrices, part.matrix),
+                _share(y, part.rows),
+            )
+            _store(
+                call.forward(tokens, matrix, bias, result, recomputed) if call else tokens @ matrix.mT, result
+            )
+        return as_product_of(y, x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Unsupported(
+                "A recipe's gradients cannot be differentiated again, so create_graph must be False."
+            )
+        x, weight = ctx.saved_tensors
+        with torch_private.without_function_modes(), ctx.run.during_backward():
+            rows, matrices, dy = whole(x), whole(weight), whole(dy)
+            dx = _allocated_like(rows) if ctx.needs_input_grad[0] else None
+            dweight = _allocated_like(matrices) if ctx.needs_input_grad[1] else None
+            if dx is not None:
+                _zero_unused_rows(dx, ctx.calls)
+            if dweight is not None and all(part.rows is not None for part, _ in ctx.calls):
+                for idle in set(range(len(dweight))) - {part.matrix for part, _ in ctx.calls}:
+                    dweight[idle].zero_()
+            for part, call in ctx.calls:
+                operands = _share(rows, part.rows), _share(matrices, part.matrix), _share(dy, part.rows)
+                (call.backward if call else _plain_backward)(
+                    *operands, _share(dx, part.rows), _share(dweight, part.matrix)
+                )
+            dbias = None
+            if ctx.needs_input_grad[2]:
+                held = ctx.calls[0][1].recipe.output_dtype
+                dbias = rounded(rounded(dy, held).sum(-2, dtype=torch.float32), held).view(ctx.bias.shape)
+            gradients = (
+                as_gradient_of(dx, x),
+                as_gradient_of(dweight, weight),
+                as_gradient_of(dbias, ctx.bias),
+            )
+        return *gradients, None, None, None
+
+
+def _zero_unused_rows(x: torch.Tensor, calls: list[tuple[Part, Call | None]]) -> None:
+    """Rows after the last group belong to no expert."""
+    last = calls[-1][0].rows if calls else slice(0)
+    if last is not None and last.stop < len(x):
+        x[last.stop :].zero_()
+
+
+def _plain_backward(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    dy: torch.Tensor,
+    dx: torch.Tensor | None,
+    dweight: torch.Tensor | None,
+) -> None:
+    if dx is not None:
+        dx.copy_(dy @ weight)
+    if dweight is not None:
+        dweight.copy_(dy.mT @ x)

@@ -1,0 +1,81 @@
+"""Activation checkpointing: a recomputation repeats what its forward pass decided.
+
+Each checkpointed region keeps a journal of its products. When autograd runs the region again, inside the
+run's block or after it, each product finds its entry, and so its site, its scales and its random bits.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from ..common import torch_private
+
+
+class _Entry(NamedTuple):
+    parameters: list[int]
+    layout: list[bool]
+    decision: Any
+
+
+Journal = dict[Hashable, list[_Entry]]
+
+
+def _described(name: str, tensors: list[torch.Tensor], decision: Any) -> tuple[Hashable, _Entry]:
+    bases = [x if (base := torch_private.base_of(x)) is None else base for x in tensors]
+    parameters = [id(x) for x in bases if isinstance(x, nn.Parameter)]
+    layout = [x.layout == torch.strided and x.stride()[-1:] == (1,) for x in tensors]
+    return (name, *(x.shape for x in tensors)), _Entry(parameters, layout, decision)
+
+
+class Recomputations:
+    """`activated()` makes the tracer see the calling thread's products."""
+
+    def __init__(self, activated: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._activated = activated
+        self._journals: WeakKeyDictionary[Any, Journal] = WeakKeyDictionary()
+        self._thread = threading.local()
+        self.has_unknown_regions = False  # whether something that keeps no journal may recompute a product
+
+    @property
+    def is_replaying(self) -> bool:
+        return getattr(self._thread, "unused", None) is not None
+
+    def record(self, name: str, tensors: list[torch.Tensor], decision: Any) -> None:
+        for region in *torch_private.enclosing_functions(), *torch_private.enclosing_checkpoints():
+            if region is None:
+                self.has_unknown_regions = True
+                continue
+            if region not in self._journals:
+                self._journals[region] = {}
+                torch_private.surround_recomputation(region, partial(self._replaying, self._journals[region]))
+            key, entry = _described(name, tensors, decision)
+            self._journals[region].setdefault(key, []).append(entry)
+
+    def recall(self, name: str, tensors: list[torch.Tensor]) -> Any:
+        """What the forward pass decided for this product, or None if it ran no such product."""
+        key, wanted = _described(name, tensors, None)
+        unused = self._thread.unused.get(key, [])
+        # A hand-written dy·W has the shapes of x·Wᵀ if W is square, but not its layout.
+        matching = [entry for entry in unused if torch.is_grad_enabled() or entry.layout == wanted.layout]
+        if not matching:
+            return None
+        # A reversible network recomputes its layers backwards.
+        found = next((entry for entry in matching if entry.parameters == wanted.parameters), matching[0])
+        unused[:] = [entry for entry in unused if entry is not found]
+        return found.decision
+
+    @contextmanager
+    def _replaying(self, journal: Journal) -> Iterator[None]:
+        outer = getattr(self._thread, "unused", None)
+        self._thread.unused = {key: list(entries) for key, entries in journal.items()}
+        try:
+            with self._activated():
+                yield
+        finally:
+            self._thread.unused = outer

@@ -1,0 +1,144 @@
+"""What changes while a plan is applied: the step, the delayed scales and the statistics so far."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..backends import BACKENDS
+from ..common import torch_private
+from ..common.errors import require_choice, require_integer
+from ..ops.delayed import Delayed
+from ..ops.quantizer import Scaling
+from . import records
+from .layers import Layers, joined, layer_name, uncompiled
+from .plan import Plan, PlanLike, matches, require_matches
+from .scalers import Scalers
+
+if TYPE_CHECKING:
+    import pandas
+
+STATE_VERSION = 1
+
+
+class Run:
+    """The state of one plan on one model."""
+
+    def __init__(
+        self,
+        layers: Layers,
+        plan: PlanLike,
+        backend: str = "auto",
+        group: Any = None,
+        seed: int = 0,
+        capture: Iterable[str] = (),
+        capture_mb: float = 256,
+        table_mb: float = 64,
+    ) -> None:
+        require_choice("backend", backend, BACKENDS)
+        for name, megabytes in ("capture_mb", capture_mb), ("table_mb", table_mb):
+            if not isinstance(megabytes, Real) or not float(megabytes) >= 0:
+                raise ValueError(f"{name} must be a number of megabytes, not {megabytes!r}.")
+        self.layers, self.plan, self.backend, self.group = layers, Plan(plan, layers), backend, group
+        self.seed, self.steps = require_integer("seed", seed, 0), 0
+        self.scalers, self.entries = Scalers(self._delayed, group), records.Records(table_mb)
+        self.captured: dict[tuple[str, str], torch.Tensor] = {}
+        self.device = next((p.device for p in layers.model.parameters()), torch.device("cpu"))
+        # Training starts unscaled, as in Transformer Engine. A measurement of a settled run does not.
+        self.starts_unscaled = True
+        self._capture = [capture] if isinstance(capture, str) else list(capture)
+        self._capture_bytes, self._is_delayed = capture_mb * 1e6, self.plan.has_delayed_scaling
+        require_matches(self._capture, layers)
+        self._uses: Counter[str] = Counter()  # of each site in this step
+        self._backward_pass: int | None = None
+        self._backward_depth = 0
+
+    # The clock
+
+    def begin_step(self) -> None:
+        self.steps += 1
+        self._uses.clear()
+
+    def end_step(self, training: bool) -> None:
+        if training and self._is_delayed:  # as on leaving Transformer Engine's autocast
+            self.scalers.update(backward=False, device=self.device)
+
+    def count_use(self, site: str) -> int:
+        """How often the site has been used in this step before."""
+        self._uses[site] += 1
+        return self._uses[site] - 1
+
+    @contextmanager
+    def during_backward(self) -> Iterator[None]:
+        """The scales of dy update when the backward pass ends, and not with the passes nested in it."""
+        number = torch_private.backward_pass()
+        if self._is_delayed and not self._backward_depth and number not in (None, self._backward_pass):
+            self._backward_pass = number
+            torch_private.after_backward(lambda: self.scalers.update(backward=True, device=self.device))
+        self._backward_depth += 1
+        try:
+            yield
+        finally:
+            self._backward_depth -= 1
+
+    # Scales and statistics
+
+    def _delayed(self, site: str, tensor: str) -> Delayed | None:
+        recipe = self.plan[site] if site in self.layers else None
+        return recipe.delayed(tensor) if recipe else None
+
+    def scaling(self, site: str, tensor: str, how: Delayed, x: torch.Tensor, training: bool) -> Scaling:
+        """The delayed scale in effect. An evaluation with no history takes its scale from x."""
+        scaler = self.scalers.ensure(site, tensor) if training else self.scalers.get(site, tensor)
+        if scaler and ((training and self.starts_unscaled) or scaler.has_history):
+            return how.scaling(scaler)
+        return how.scaling_from(x)
+
+    def captures(self, site: str) -> bool:
+        return any(matches(glob, name) for glob in self._capture for name in self.layers.aliases(site))
+
+    def keep(self, site: str, tensor: str, x: torch.Tensor) -> None:
+        self.captured.pop((site, tensor), None)
+        if sum(kept.nbytes for kept in self.captured.values()) + x.nbytes > self._capture_bytes:
+            raise MemoryError(
+                f"Capturing {site, tensor} would pass capture_mb={self._capture_bytes / 1e6:g}. "
+                "Capture fewer layers."
+            )
+        self.captured[site, tensor] = x.clone()
+
+    def table(self, group: Any = None) -> "pandas.DataFrame":
+        """Statistics for each step, layer, product and tensor. A group merges those of all its ranks."""
+        return records.table(self.entries.rows(group))
+
+    # Saving
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain Python data: the delayed scales, and the step and seed of stochastic rounding."""
+        scalers = self.scalers.state_dict()
+        return {"version": STATE_VERSION, "steps": self.steps, "seed": self.seed, "scalers": scalers}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION or not {"steps", "seed", "scalers"} <= set(state):
+            raise ValueError(f"This is not the state of a run, in version {STATE_VERSION}.")
+        steps, seed = (require_integer(name, state[name], 0) for name in ("steps", "seed"))
+        saved = {layer_name(uncompiled(site)): tensors for site, tensors in state["scalers"].items()}
+        self.scalers.load_state_dict(dict(self._inherited(saved)) | saved)
+        self.steps, self.seed = steps, seed
+
+    def _inherited(self, saved: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Scales that were saved under a shape, as "mlp.64x32", go to that module's weights of the shape."""
+        for site, tensors in saved.items():
+            found = re.fullmatch(r"(?:(.*)\.)?(\d+)x(\d+)", site)
+            if not found or site not in self.layers:
+                continue
+            owner, sides = self.layers.owner(site), sorted(map(int, found.groups()[1:]))
+            for name, parameter in self.layers.modules[owner].named_parameters(owner):
+                layer = layer_name(uncompiled(name))
+                experts = [joined(layer, str(i)) for i in range(self.layers.stacks.get(layer, 0))]
+                if sorted(parameter.shape[-2:]) == sides:
+                    heirs = [heir for heir in experts or [layer] if self.plan[heir] == self.plan[site]]
+                    yield from ((heir, tensors) for heir in heirs)

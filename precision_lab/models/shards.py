@@ -1,0 +1,77 @@
+"""Tensor parallelism. A product gathers its DTensors, so every scale and block is the whole tensor's."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def is_sharded(x: object) -> bool:
+    return hasattr(x, "device_mesh") and hasattr(x, "placements")  # importing DTensor takes a second
+
+
+def _is_in_flight(x: object) -> bool:
+    return type(x).__name__ == "AsyncCollectiveTensor"
+
+
+def holds_values(x: torch.Tensor) -> bool:
+    """Whether `whole` can give its values. A subclass such as a quantised tensor computes in its own way."""
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return is_sharded(x) or _is_in_flight(x)
+    return x.layout == torch.strided and not x.is_meta
+
+
+def whole(x: Any) -> torch.Tensor:
+    """The detached values of all the shards together."""
+    x = x.detach()
+    if type(x) is torch.Tensor:
+        return x
+    x = x.full_tensor() if is_sharded(x) else x
+    return x.wait() if _is_in_flight(x) else x.as_subclass(torch.Tensor)
+
+
+def stream_of(weight: Any) -> int:
+    """The rank whose random bits this process draws. Those that share a weight draw the same."""
+    if is_sharded(weight):
+        return int(weight.device_mesh.mesh.min())
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def _replicated(x: torch.Tensor, mesh: Any) -> Any:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def as_gradient_of(gradient: torch.Tensor | None, x: Any) -> torch.Tensor | None:
+    """The whole gradient, sharded as x is."""
+    if gradient is None or not is_sharded(x):
+        return gradient
+    result = _replicated(gradient, x.device_mesh)
+    wanted = [
+        same if own.is_partial() else own for own, same in zip(x.placements, result.placements, strict=True)
+    ]
+    return result.redistribute(placements=wanted)
+
+
+def as_product_of(y: torch.Tensor, x: Any, weight: Any) -> torch.Tensor:
+    """The whole x·Wᵀ, sharded as torch would leave it."""
+    if not is_sharded(x) and not is_sharded(weight):
+        return y
+    if not is_sharded(x) or not is_sharded(weight):
+        raise TypeError("A product mixes a DTensor with a plain tensor. Distribute both, or neither.")
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh, placements, partial_axes = weight.device_mesh, list[Any](), []
+    for axis, (of_x, of_weight) in enumerate(zip(x.placements, weight.placements, strict=True)):
+        if of_weight.is_shard(weight.dim() - 2):
+            placements.append(Shard(y.dim() - 1))
+        else:
+            placements.append(of_x if of_x.is_shard(x.dim() - 2) else Replicate())
+            if of_weight.is_shard(weight.dim() - 1) and not placements[-1].is_shard():
+                partial_axes.append(axis)
+    local = _replicated(y, mesh).redistribute(placements=placements).to_local()
+    for axis in partial_axes:  # the first rank holds the sum, and the others add zeros to it
+        placements[axis] = Partial()
+        local = torch.zeros_like(local) if mesh.get_local_rank(axis) else local
+    return DTensor.from_local(local, mesh, placements, shape=y.shape, stride=y.stride())

@@ -1,0 +1,123 @@
+"""One matrix product, as the emulation and every backend take it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from ..formats import FP32, Format
+from ..hardware import GPU
+from ..kernels import ScaleRule
+from ..kernels.layout import copy_of
+from .cast import cast
+from .quantize import Quantized, quantize_by_rule
+from .scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """One side of a product, with the reduction along its last axis. It is quantised when first needed."""
+
+    tensor: torch.Tensor
+    scheme: Scheme
+    rule: ScaleRule
+    seed: int | None = None
+    read_back: Callable[[], Quantized] | None = None  # where it has been quantised already
+
+    @cached_property
+    def quantized(self) -> Quantized:
+        if self.read_back:
+            return self.read_back()
+        return quantize_by_rule(self.tensor, self.scheme, self.rule, self.seed)
+
+    def is_transpose_of(self, other: "Factor") -> bool:
+        """Given that its tensor is the other's transpose: whether its quantised values are too."""
+        return self.scheme == other.scheme and self.scheme.commutes_with_transpose and self.tensor.dim() == 2
+
+    def transposed(self) -> "Factor":
+        return Factor(self.tensor.mT, self.scheme, self.rule, read_back=self.quantized._transposed)
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """left @ rightᵀ + addend. Leading axes are batches, and broadcast."""
+
+    left: Factor
+    right: Factor
+    addend: torch.Tensor | None = None  # broadcasts to `shape`
+    accumulate: Format = FP32
+    out: Format = FP32
+    gpu: GPU | None = None
+    promote_every: int | None = None
+    buffer: torch.Tensor | None = None  # memory of the result's shape, which a backend may use for it
+
+    @property
+    def factors(self) -> tuple[Factor, Factor]:
+        return self.left, self.right
+
+    @property
+    def schemes(self) -> tuple[Scheme, Scheme]:
+        return self.left.scheme, self.right.scheme
+
+    @property
+    def quantized(self) -> tuple[Quantized, Quantized]:
+        return self.left.quantized, self.right.quantized
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        left, right = self.left.tensor.shape, self.right.tensor.shape
+        batch = left[:-2] if left[:-2] == right[:-2] else torch.broadcast_shapes(left[:-2], right[:-2])
+        return *batch, left[-2], right[-2]
+
+    @property
+    def length(self) -> int:
+        """K, the length of the reduction."""
+        return self.left.tensor.shape[-1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.left.tensor.device
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether both factors are cast with no scale or rotation."""
+        return all(scheme.scale == 1 and not scheme.hadamard for scheme in self.schemes)
+
+    def copied(self) -> "Contraction":
+        """The same product of copies, so that statistics read later do not depend on the originals."""
+        left = replace(self.left, tensor=copy_of(self.left.tensor))
+        right = replace(self.right, tensor=copy_of(self.right.tensor.mT).mT)
+        return replace(self, left=left, right=right)
+
+    def elements(self, factor: Factor) -> torch.Tensor:
+        """The stored numbers of one factor, dense, in float32 or bfloat16."""
+        x, scheme = factor.tensor, factor.scheme
+        if not self.is_plain or scheme.rounding == "stochastic":
+            return factor.quantized._elements
+        if x.dtype == scheme.format.dtype == torch.bfloat16 and not scheme.saturate:
+            return x if x.mT.is_contiguous() else x.contiguous()
+        if x.mT.is_contiguous():  # batches too can stay as they lie
+            return cast(x.mT, scheme.format, scheme.rounding, scheme.saturate).float().mT
+        return cast(x, scheme.format, scheme.rounding, scheme.saturate).float()
+
+
+class Computed(NamedTuple):
+    """A contraction's result, and what computed it."""
+
+    backend: str
+    kernel: str
+    contraction: Contraction  # with its factors as this backend quantised them
+    output: torch.Tensor
+    accumulator: Callable[[], torch.Tensor]  # a real kernel with a narrow output has to run again to show it
+    rerun: Callable[[], object]  # the matrix kernel alone
+
+
+def round_output(accumulator: torch.Tensor, format: Format) -> torch.Tensor:
+    return accumulator if format == FP32 else cast(accumulator, format)
+
+
+def check_rotation(left: Scheme, right: Scheme) -> None:
+    if left.hadamard != right.hadamard or left.rotates_columns or right.rotates_columns:
+        raise ValueError("A Hadamard transform cancels in a product only if both operands have it along K.")

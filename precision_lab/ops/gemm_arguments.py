@@ -1,0 +1,96 @@
+"""The arguments of `gemm`, checked and made into a contraction."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..common.errors import require_integer
+from ..formats import E5M2, FormatLike, get_format
+from ..hardware import GPU, get_gpu
+from .cast import require_float_tensor
+from .contraction import Contraction, Factor, check_rotation
+from .delayed import DelayedScaler
+from .scheme import Scheme, SchemeLike, get_scheme
+
+Input = SchemeLike | DelayedScaler
+Inputs = SchemeLike | tuple[Input, Input]
+
+
+def as_contraction(
+    a: Any,
+    b: Any,
+    c: Any,
+    inputs: Inputs,
+    accumulate: FormatLike,
+    out: FormatLike,
+    hardware: GPU | str | None,
+    promote_every: int | None,
+    seed: int | None,
+) -> tuple[Contraction, tuple[int, ...]]:
+    """a @ b + c with vectors made into matrices, and the shape that `torch.matmul` would give."""
+    a, b = require_float_tensor(a, "a").detach(), require_float_tensor(b, "b").detach()
+    left, right = (_as_stored(given, x) for given, x in zip(as_pair(inputs), (a, b), strict=True))
+    check_rotation(left.scheme, right.scheme)
+    gpu = None if hardware is None else get_gpu(hardware)
+    if promote_every is not None:
+        promote_every = require_integer("promote_every", promote_every, 1)
+        if gpu is None:
+            raise ValueError(
+                "promote_every describes a tensor core's accumulator. Name the GPU with hardware=."
+            )
+    seeds = _seed_pair((left.scheme, right.scheme), seed)
+    if not a.dim() or not b.dim() or a.shape[-1] != b.shape[max(b.dim() - 2, 0)]:
+        raise ValueError(f"Cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}: K must be the same.")
+    rows, columns = a[None] if a.dim() == 1 else a, b[None] if b.dim() == 1 else b.mT
+    batch = _broadcast(rows.shape[:-2], columns.shape[:-2])
+    if batch is None:
+        raise ValueError(f"The batch axes of shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast.")
+    shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:])
+    if c is not None:
+        c = require_float_tensor(c, "c").detach()
+        if _broadcast(c.shape, shape) != shape:
+            raise ValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to {shape}.")
+        c = c.clone().expand(shape).reshape(*batch, rows.shape[-2], columns.shape[-2])
+    if len(devices := {str(x.device) for x in (a, b, c) if x is not None}) > 1:
+        raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")
+    factors = (
+        Factor(rows, left.scheme, left.rule, seeds[0]),
+        Factor(columns, right.scheme, right.rule, seeds[1]),
+    )
+    return Contraction(*factors, c, get_format(accumulate), get_format(out), gpu, promote_every), shape
+
+
+def as_pair(inputs: Inputs) -> tuple[Input, Input]:
+    if isinstance(inputs, DelayedScaler):
+        raise ValueError("Each operand needs a DelayedScaler of its own. Pass a pair.")
+    pair = inputs if isinstance(inputs, tuple | list) else (inputs, inputs)
+    if len(pair) != 2:
+        raise ValueError(f"inputs must be one format or scheme, or a pair, not {len(pair)} of them.")
+    return pair
+
+
+def _broadcast(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...] | None:
+    try:
+        return tuple(first if first == second else torch.broadcast_shapes(first, second))
+    except RuntimeError:
+        return None
+
+
+def _as_stored(given: Input, x: torch.Tensor) -> Scheme | DelayedScaler:
+    """An operand that is already in its format is not cast, so it keeps its infinities."""
+    if isinstance(given, DelayedScaler):
+        return given
+    scheme = get_scheme(given)
+    if x.dtype == torch.float8_e5m2 and scheme == get_scheme(E5M2):
+        return replace(scheme, saturate=False)
+    return scheme
+
+
+def _seed_pair(schemes: tuple[Scheme, Scheme], seed: int | None) -> list[int | None]:
+    if seed is None:
+        return [None, None]
+    seed = require_integer("seed", seed, 0)
+    if all(scheme.rounding != "stochastic" for scheme in schemes):
+        raise ValueError("A seed has no effect unless an input's scheme has rounding='stochastic'.")
+    return [2 * seed + i if scheme.rounding == "stochastic" else None for i, scheme in enumerate(schemes)]

@@ -1,34 +1,17 @@
 """The export to Megatron-LM (megatron-core 0.21): flags, and a per-layer config where layers differ."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..formats import E5M2
-from ..models.plan import matches
 from ..recipes import RECIPES, Delayed
+from .megatron_names import EXPERTS, HEAD, ROUTER, SHARED_GATE, Place, places, unplaced_weights
 from .request import Choice, Request
 from .te import nearest, only_delayed
 
-MAX_BLOCKS = 256  # how deep a model is taken to be when none is given
-HEAD = "output_layer"
-_QKV, _PROJ = "self_attention.linear_qkv", "self_attention.linear_proj"
-_FC1, _FC2 = "mlp.linear_fc1", "mlp.linear_fc2"
-_FAMILIES = {
-    "model.layers": {
-        **{f"self_attn.{part}_proj": _QKV for part in "qkv"},
-        "self_attn.o_proj": _PROJ,
-        "mlp.gate_proj": _FC1,
-        "mlp.up_proj": _FC1,
-        "mlp.down_proj": _FC2,
-    },
-    "transformer.h": {"attn.c_attn": _QKV, "attn.c_proj": _PROJ, "mlp.c_fc": _FC1, "mlp.c_proj": _FC2},
-}
-_MEMBERS = {name: fused for members in _FAMILIES.values() for name, fused in members.items()}
-_UNKNOWN = "only Llama's and GPT-2's linear layers have a known name in Megatron"
 # Megatron's name for each of Transformer Engine's classes, and the preset that has the class's defaults.
 _KINDS = {
     "DelayedScaling": ("delayed", "fp8"),
@@ -37,6 +20,8 @@ _KINDS = {
     "MXFP8BlockScaling": ("mxfp8", "mxfp8"),
     "NVFP4BlockScaling": ("nvfp4", "nvfp4"),
 }
+# Experts' tokens are padded for the flags' recipe, to a multiple of this many rows, and otherwise of 16.
+_ALIGNMENTS = {"mxfp8": 32, "nvfp4": 128}
 Mode = tuple[str, str] | None  # Megatron's recipe and format, or None for an unquantised layer
 
 
@@ -51,46 +36,23 @@ def _mode(choice: Choice) -> Mode:
     return name, format
 
 
-def _layer_names(request: Request) -> list[str]:
-    if request.has_model:
-        return list(request.layers)
-    strays = []
-    for blocks, members in _FAMILIES.items():
-        names = [f"{blocks}.{i}.{member}" for i in range(MAX_BLOCKS) for member in members] + ["lm_head"]
-        strays.append([glob for glob in request.globs if not any(matches(glob, name) for name in names)])
-        if not strays[-1]:  # "*" alone does not say that there is a head to quantise
-            return (
-                names
-                if any(matches(glob, "lm_head") for glob in request.globs if glob != "*")
-                else names[:-1]
-            )
-    stray = min(strays, key=len)[0]
-    raise request.globs[stray].refusal(_UNKNOWN, stray)
-
-
-def _fuse(request: Request, modes: dict[Choice | None, Mode]) -> dict[str, dict[str, Mode]]:
+def _fuse(
+    request: Request, found: list[Place], modes: dict[Choice | None, Mode]
+) -> dict[str, dict[str, Mode]]:
     """The mode of each of Megatron's linear layers, by its place in a block and the block's number."""
     fused: dict[str, dict[str, Mode]] = {}
     first: dict[tuple[str, str], str] = {}
-    for name in _layer_names(request):
-        parts, choice = (
-            re.fullmatch(r"(?:model\.|transformer\.)?(?:layers|h)\.([0-9]+)\.(.+)", name),
-            request[name],
-        )
-        if name == "lm_head":
-            place, block = HEAD, ""
-        elif parts and parts[2] in _MEMBERS:
-            place, block = _MEMBERS[parts[2]], parts[1]
-        elif choice:
-            raise choice.refusal(_UNKNOWN, name)
-        else:
+    for name, block, place in found:
+        if place in (ROUTER, SHARED_GATE):
             continue
-        other = first.setdefault((place, block), name)
+        choice, other = request[name], first.setdefault((place, block), name)
         if fused.setdefault(place, {}).setdefault(block, modes.get(choice)) != modes.get(choice):
             name, other = (name, other) if choice else (other, name)
             culprit = request[name]
             assert culprit
-            raise culprit.refusal(f"it is fused into {place} with {other!r}, whose recipe differs", name)
+            raise culprit.refusal(
+                f"it is fused into {place} with {other!r}, whose recipe differs. Give them one recipe", name
+            )
     return fused
 
 
@@ -125,26 +87,44 @@ def _yaml(rules: list[tuple[str, Mode]]) -> Iterator[str]:
     yield "END"
 
 
-def _dtype_flags(request: Request) -> list[str]:
+def _dtype_flags(request: Request, found: list[Place]) -> list[str]:
     """A quantised recipe in fp32 rounds nothing, so it takes the model's dtype as it does under `emulate`."""
     fixed = [choice for choice in request.choices.values() if choice.dtype != "fp32" or not choice.scaled]
+    routers = {request[name] for name, _, place in found if place == ROUTER}
+    others = {request[name] for name, _, place in found if place != ROUTER}
+    router = next(iter(routers)) if len(routers) == 1 else None
+    flags = []
+    if router and router in fixed and router.dtype == "fp32" and router not in others:
+        fixed.remove(router)
+        flags.append("--moe-router-dtype fp32")
     for choice in fixed:
         if choice.dtype != fixed[0].dtype:
             raise choice.refusal(f"a model has one dtype, and {fixed[0].where!r} asks for {fixed[0].dtype}")
     if not fixed:
-        return ["# The recipe leaves the dtype open. Keep your own flag: nvfp4 needs bf16."]
-    return [f"--{fixed[0].dtype}"] if fixed[0].dtype != "fp32" else []
+        flags.append("# The recipe leaves the dtype open. Keep your own flag: nvfp4 needs bf16.")
+    elif fixed[0].dtype != "fp32":
+        flags.append(f"--{fixed[0].dtype}")
+    return flags
+
+
+def _expert_flags(fused: dict[str, dict[str, Mode]], base: tuple[str, str]) -> Iterator[str]:
+    experts = [mode for place in EXPERTS for mode in fused.get(place, {}).values()]
+    if experts:
+        yield "--moe-grouped-gemm  # routers, and the gates of shared experts, stay unquantised"
+    if any(mode and _ALIGNMENTS.get(mode[0], 16) > _ALIGNMENTS.get(base[0], 16) for mode in experts):
+        yield "--moe-use-grouped-tensor  # pads the tokens of experts enough for every recipe"
 
 
 def write(request: Request) -> str:
     modes: dict[Choice | None, Mode] = {choice: _mode(choice) for choice in request.quantised}
-    flags, delayed, fused = _dtype_flags(request), only_delayed(request), _fuse(request, modes)
+    found, delayed = places(request), only_delayed(request)
+    flags, fused = _dtype_flags(request, found), _fuse(request, found, modes)
     head = fused.pop(HEAD, {}).get("")
     used = Counter(mode for blocks in fused.values() for mode in blocks.values() if mode)
     base = modes[delayed] if delayed else max(used, key=used.__getitem__, default=None)
     if head and (choice := request["lm_head"]):
         if head != ("mxfp8", "e4m3") or delayed:
-            raise choice.refusal(
+            raise choice.refusal_to_quantise(
                 f"{HEAD} is unquantised, or mxfp8 in a model without delayed scaling", "lm_head"
             )
         base = base if base and base[0] == "nvfp4" else head  # the flags under which it can be mxfp8
@@ -153,7 +133,7 @@ def write(request: Request) -> str:
         kind = (
             "--fp4-format e2m1 --fp4-recipe" if base[0] == "nvfp4" else f"--fp8-format {base[1]} --fp8-recipe"
         )
-        flags.append(f"{kind} {base[0]}")
+        flags += [f"{kind} {base[0]}", *_expert_flags(fused, base)]
     if delayed and isinstance(how := delayed.scaled, Delayed):
         flags.append(f"--fp8-amax-history-len {how.history} --fp8-amax-compute-algo {how.algo}")
         flags.append(f"--fp8-margin {how.margin}")
@@ -161,6 +141,7 @@ def write(request: Request) -> str:
         flags.append("--fp8-output-proj  # needs --untie-embeddings-and-output-weights")
     elif base:
         flags.append(f"# {HEAD} (lm_head) stays unquantised.")
+    flags += (f"# Megatron has no layer for {name!r}." for name in unplaced_weights(request))
     if rules := list(_rules(fused, base)):
         flags.append("--te-precision-config-file precision.yaml")
     if any("*" not in pattern for pattern, _ in rules):

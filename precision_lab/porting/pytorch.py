@@ -1,8 +1,9 @@
 """The export to torch alone: autocast, loss scaling, matmul flags and an FSDP2 policy."""
 
 from ..recipes import RECIPES
+from .preparation import imports, preparation
 from .request import Request
-from .script import IMPORTS, join, preparation
+from .script import join
 
 _STEP = """#     scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
 {imports}
@@ -16,6 +17,30 @@ torch.backends.cuda.matmul.allow_tf32 = {tf32}
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_accumulation = False"""
+
+_AUTOCAST_IMPORTS = "from contextlib import contextmanager\nfrom functools import partial\n\nimport torch"
+
+_AUTOCAST = """@contextmanager
+def autocast():
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # on a CPU, fused layers do not give way to autocast
+    try:
+        with torch.autocast(DEVICE, {options}):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)"""
+
+_AUTOCAST_EXPERTS = """def cast_experts(library, name, x, stack, *args, **kwargs):
+    dtype, op = torch.get_autocast_dtype(DEVICE), getattr(getattr(torch.ops, library), name)
+    with torch.autocast(DEVICE, enabled=False):
+        return op(x.to(dtype), stack.to(dtype), *args, **kwargs)
+
+
+# The products of experts have no autocast rule. These hold for as long as RULES lives.
+RULES = []
+for op in ("aten", "_grouped_mm"), ("transformers", "grouped_mm_fallback"):
+    RULES.append(torch.library.Library(op[0], "IMPL"))
+    RULES[-1].impl(op[1], partial(cast_experts, *op), f"Autocast{DEVICE.upper()}", allow_override=True)"""
 
 _SHARD = '''def shard(model, blocks=(), **options):
     """FSDP2. By default it would round every float that enters a block, rotary angles among them."""
@@ -40,7 +65,7 @@ def write(request: Request) -> str:
     if tf32 and not root:
         raise tf32.refusal("allow_tf32 holds for the whole process, so the plan needs an entry for '*'")
     step = _STEP.format(
-        imports="from functools import partial\n\nimport torch" if whole else IMPORTS,
+        imports=_AUTOCAST_IMPORTS if whole else imports(request),
         scaling=any(choice.dtype == "fp16" for choice in choices),
         tf32=bool(tf32),
     )
@@ -52,9 +77,10 @@ def write(request: Request) -> str:
     dtype, cast = whole.recipe.param_dtype.dtype, bool(whole.recipe.cast_inputs)
     why = "It is what casts the inputs" if cast else "It is optional"
     usage = f"# shard(model, blocks) applies FSDP2. {why}. In each step:\n#     with autocast(): loss = ...\n"
-    autocast = "enabled=False" if whole.dtype == "fp32" else dtype
+    narrow = whole.dtype != "fp32"
     return join(
         usage + step,
-        f"def autocast():\n    return torch.autocast(DEVICE, {autocast})",
+        _AUTOCAST_EXPERTS if narrow and request.may_have_experts else "",
+        _AUTOCAST.format(options=dtype if narrow else "enabled=False"),
         _SHARD.format(dtype=dtype, cast=cast),
     )

@@ -1,14 +1,17 @@
 """A plan on its way to one target, and the checks that all targets share."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..common.errors import Unsupported
-from ..models.plan import Plan, PlanLike, matches
+from ..models.layers import CONVOLUTIONS, Layers, is_matrix, joined, layer_name
+from ..models.plan import Plan, PlanLike
 from ..recipes import RECIPES, Cast, Delayed, Recipe, describe_cast
 from .importing import MX_RULES, settings
 
@@ -40,6 +43,10 @@ class Choice:
         where = self.where if layer is None else layer
         return Unsupported(f"{self.target} cannot express {self.recipe.name} for {where!r}: {reason}.")
 
+    def refusal_to_quantise(self, reason: str, layer: str) -> Unsupported:
+        entry = {layer: "bf16"}
+        return self.refusal(f"{reason}. Add {entry} to the plan to leave it unquantised", layer)
+
     def require(self, offered: Recipe) -> None:
         """Refuses unless the products of `offered`, run in this recipe's dtype, compute the same."""
         dtype = self.recipe.param_dtype
@@ -51,40 +58,93 @@ class Choice:
                 )
                 raise self.refusal(f"{setting} is [{ours}], and the nearest on offer is [{theirs}]")
 
+    def require_sides(self, layer: str, shape: tuple[int, ...]) -> None:
+        multiple = self.recipe.side_multiple
+        if any(side % multiple for side in shape):
+            reason = f"its kernels need multiples of {multiple}, not a {shape} weight"
+            raise self.refusal_to_quantise(reason, layer)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return False  # MultiheadAttention multiplies its out_proj's weight, and never calls the module
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def _has_custom_forward(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False  # its products are out of sight, under `emulate` too
+    return not type(module).forward.__module__.startswith("torch.nn.")
+
 
 class Request:
+    """`linears` are converted as modules, and `bare` weights at their products. `layers` needs a model."""
+
     def __init__(self, plan: PlanLike, target: str, model: nn.Module | None) -> None:
-        if not isinstance(model, nn.Module | None):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-        plan = plan if isinstance(plan, Mapping) else {"*": plan}
-        if not all(isinstance(glob, str) for glob in plan):
-            raise TypeError(f"A plan's keys must be module globs, not {list(plan)!r}.")
-        model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        modules = {} if model is None else dict(model.named_modules())
-        self.target, self.has_model, self._plan = target, model is not None, Plan(plan, modules or plan)
-        self.layers: dict[str, Any] = {
-            name: module
-            for name, module in modules.items()
-            if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        self.target, self.layers = target, None if model is None else Layers(model)
+        globs = plan if isinstance(plan, Mapping) else {"*": plan}
+        self._plan = Plan(globs, globs if self.layers is None else self.layers)
+        self.modules: dict[str, Any] = {} if self.layers is None else self.layers.modules
+        self.stacks = {} if self.layers is None else self.layers.stacks
+        self.weights = {
+            layer_name(joined(name, own)): parameter
+            for name, module in self.modules.items()
+            for own, parameter in module.named_parameters(recurse=False)
+            if is_matrix(parameter)
         }
+        self.linears = [name for name, module in self.modules.items() if _is_linear(module)]
+        self.bare = [
+            name
+            for name in self.weights
+            if not _is_linear(self.owner(name))
+            and not isinstance(self.owner(name), (nn.Embedding, nn.EmbeddingBag, *CONVOLUTIONS))
+        ]
         self.choices: dict[Recipe, Choice] = {}
         for glob, recipe in self._plan.recipes.items():
             if recipe not in self.choices:
                 self._add(glob, recipe)
         self.globs = {glob: self.choices[recipe] for glob, recipe in self._plan.recipes.items()}
         self.quantised = [choice for choice in self.choices.values() if choice.scaled]
-        if self.has_model and target != "torch":
-            self._check_layers()
-            self._check_bare_weights(modules)
+        for stack in self.stacks:
+            self._check_experts(stack)
+        if target != "torch":  # which refuses every quantised recipe
+            self._check_convolutions()
+            if self.layers is not None:
+                self._check_layers(self.layers)
 
     def __getitem__(self, layer: str) -> Choice | None:
-        recipe = self._plan[layer]
+        """A stack has the recipe of its experts, which all have the same."""
+        recipe = self._plan[joined(layer, "0") if layer in self.stacks else layer]
         return self.choices[recipe] if recipe else None
+
+    def owner(self, layer: str) -> nn.Module:
+        assert self.layers is not None
+        return self.layers.modules[self.layers.owner(layer)]
+
+    def globs_covering(self, layers: Iterable[str]) -> set[str]:
+        return {glob for layer in layers for glob in self._plan.globs_for(layer)}
+
+    @property
+    def may_have_bare_products(self) -> bool:
+        """Whether a weight may be multiplied outside a Linear. Any code but torch's own can do that."""
+        return (
+            self.layers is None
+            or bool(self.bare)
+            or any(_has_custom_forward(module) for module in self.modules.values())
+        )
+
+    @property
+    def may_have_experts(self) -> bool:
+        """Experts that are kept one by one can still be stacked as the model runs."""
+        return self.layers is None or bool(self.stacks) or any("expert" in name for name in self.weights)
+
+    def _experts(self, stack: str) -> list[str]:
+        return [joined(stack, str(i)) for i in range(self.stacks[stack])]
 
     def _add(self, glob: str, recipe: Recipe) -> None:
         taken = {choice.label for choice in self.choices.values()}
         labels = (f"{recipe.name}_{n}" if n > 1 else str(recipe.name) for n in count(1))
-        where = next((name for name in self.layers if self._plan[name] == recipe), glob)
+        where = next((name for name in self.linears if self._plan[name] == recipe), glob)
         choice = Choice(recipe, next(label for label in labels if label not in taken), where, self.target)
         self.choices[recipe] = choice
         if recipe.param_dtype != recipe.output_dtype:
@@ -95,30 +155,52 @@ class Request:
             if not choice.scaled:
                 choice.require(RECIPES["fp32"])
 
-    def _check_bare_weights(self, modules: Mapping[str, nn.Module]) -> None:
-        """Only modules are converted, though a plan can name a bare weight and Megatron quantises experts."""
-        for name, module in modules.items():
-            ranks = {x.dim() for x in module.parameters(recurse=False)}
-            named = self.globs.get(name)
-            if 2 in ranks and name not in self.layers and named and named.scaled:
-                raise named.refusal("it has a weight of its own, which is in no Linear module", name)
-            if self.target == "megatron" and self.quantised and 3 in ranks:
-                raise self.quantised[0].refusal(
-                    "its stacked experts are not emulated, and Megatron would quantise them", name
+    def _check_experts(self, stack: str) -> None:
+        first, *others = self._experts(stack)
+        for expert in others:
+            if self[expert] is not self[first]:
+                choice, name, other = self[expert], expert, first
+                if choice is None:
+                    choice, name, other = self[first], first, expert
+                assert choice
+                raise choice.refusal(
+                    f"it shares a stack with {other!r}, whose recipe differs. "
+                    f"Give all of {stack!r} one recipe",
+                    name,
                 )
 
-    def _check_layers(self) -> None:
+    def _check_convolutions(self) -> None:
+        reason = "it has no quantised convolution. Use a recipe without convolutions=True"
+        # A bare weight with more than two axes can be a filter too, and only a run would tell.
+        filters = [name for name in self.weights if isinstance(self.owner(name), CONVOLUTIONS)]
+        filters += [name for name in self.bare if self.weights[name].dim() > 2]
+        for choice in self.quantised:
+            if choice.recipe.convolutions:
+                if self.layers is None:
+                    raise choice.refusal(reason)
+                for name in filters:
+                    if self[name] is choice:
+                        raise choice.refusal(f"{reason} for this layer", name)
+
+    def _check_layers(self, layers: Layers) -> None:
+        experts = [expert for stack in self.stacks for expert in self._experts(stack)]
+        usable = list(self.weights) if self._borrows_weights() else self.bare
+        in_effect = self.globs_covering([*self.linears, *usable, *experts])
         for glob, choice in self.globs.items():
-            if (
-                choice.scaled
-                and glob not in self.layers
-                and not any(matches(glob, name) for name in self.layers)
-            ):
-                raise choice.refusal("it holds no Linear or Conv1D module to convert", glob)
-        for name, layer in self.layers.items():
+            found_by_running = glob in layers and glob not in self.modules and glob[-1:].isdigit()
+            if choice.scaled and glob not in in_effect and not found_by_running:
+                raise choice.refusal("it holds no Linear, Conv1D or bare weight to convert", glob)
+        for name in self.linears:
             if (found := self[name]) and found.scaled:
-                multiple, shape = found.recipe.side_multiple, tuple(layer.weight.shape)
-                if any(side % multiple for side in shape):
-                    raise found.refusal(
-                        f"its kernels need multiples of {multiple}, not a {shape} weight", name
-                    )
+                found.require_sides(name, tuple(self.modules[name].weight.shape))
+
+    def _borrows_weights(self) -> bool:
+        """Whether a module reads a child's weight, as a head that is tied to an embedding may."""
+        forwards = (
+            inspect.unwrap(type(module).forward)
+            for module in self.modules.values()
+            if _has_custom_forward(module) and any(True for _ in module.children())
+        )
+        return any(
+            "weight" in forward.__code__.co_names for forward in forwards if inspect.isfunction(forward)
+        )

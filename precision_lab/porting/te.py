@@ -5,35 +5,81 @@ from typing import Any
 from ..formats import E5M2
 from ..recipes import OPERANDS, Delayed
 from .importing import TE_TENSORS, UNQUANTISED, read, settings
+from .preparation import imports, preparation
 from .request import Choice, Request
-from .script import IMPORTS, Code, call, join, member, preparation, table
+from .script import Code, call, join, member, table
 
-_HEADER = f"""# For Transformer Engine 2.21. Before sharding the model or making its optimizer:
+_HEADER = """# For Transformer Engine 2.21. Before sharding the model or making its optimizer:
 #     model = prepare(model)
 # Then in each step:
 #     with autocast():
 #         loss = ...
 #     loss.backward()
-{IMPORTS}
+{imports}
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe as recipes"""
 
-_CONVERT = """def under_recipe(layer, recipe, x):
+_LIBRARY = """def under_recipe(recipe, forward, input, *args):
+    if recipe.delayed():  # delayed layers share the outer autocast, which updates their scales together
+        return forward(input, *args)
     with te.autocast(recipe=recipe):
-        return type(layer).forward(layer, x)
+        return forward(input, *args)
 
 
-def convert(old, recipe):
-    weight, has_bias = old.weight, old.bias is not None
-    layer = te.Linear(
-        old.in_features, old.out_features, bias=has_bias, params_dtype=weight.dtype, device=weight.device
-    )
-    layer.weight = weight  # the same parameter, so tied weights stay tied
-    if has_bias:
-        layer.bias = old.bias
-    if not recipe.delayed():  # delayed layers share the outer autocast, which updates their scales together
-        layer.forward = partial(under_recipe, layer, recipe)
-    return layer"""
+def new_layer(old, recipe):
+    weight, sides = next(old.parameters()), (old.in_features, old.out_features)
+    options = {"params_dtype": weight.dtype, "device": weight.device, "init_method": torch.nn.init.zeros_}
+    return te.Linear(*sides, bias=old.bias is not None, **options)
+#if bare
+
+
+SIDE_MULTIPLE = 32
+
+
+def grouped_layer(count, device):
+    # It has no weights of its own, and takes its shape from those that it is lent.
+    options = {"bias": False, "use_grouped_tensor": False, "init_method": torch.nn.init.zeros_}
+    layer = te.GroupedLinear(count, SIDE_MULTIPLE, SIDE_MULTIPLE, device=device, **options)
+    for i in range(count):
+        delattr(layer, f"weight{i}")
+    return layer
+#if delayed
+
+
+def add_scaling(weight):
+    # An amax history belongs to one weight, and is saved with the model.
+    if weight.is_bare and weight.choice in RECIPES and RECIPES[weight.choice].delayed():
+        tensor = getattr(weight.module, weight.attribute)
+        layer = grouped_layer(len(tensor) if tensor.dim() == 3 else 1, tensor.device)
+        weight.module.add_module(f"{weight.attribute}_scaling", layer)
+
+
+def require_history(weight, matrices):
+    if RECIPES[weight.choice].delayed():
+        layer = getattr(weight.module, f"{weight.attribute}_scaling", None)
+        is_whole = layer and getattr(weight.module, weight.attribute).numel() == matrices.numel()
+        if not is_whole or layer.num_gemms != len(matrices):
+            reason = "delayed scaling needs a module's own bare weight or stack, multiplied whole"
+            raise refusal(weight, f"{reason}. Use fp8_current, or run experts with grouped_mm")
+#end
+
+
+STATELESS = {}
+
+
+def multiply(weight, x, matrices, sizes):
+    recipe, key = RECIPES[weight.choice], (weight.choice, len(sizes), x.device)
+    if recipe.delayed():
+        layer = getattr(weight.module, f"{weight.attribute}_scaling")
+    elif (layer := STATELESS.get(key)) is None:
+        layer = STATELESS[key] = grouped_layer(len(sizes), x.device)
+    lent = {f"weight{i}": matrix for i, matrix in enumerate(matrices)}
+    vars(layer).update(lent)
+    try:
+        return under_recipe(recipe, layer, x, sizes)
+    finally:
+        vars(layer).update(dict.fromkeys(lent))
+#end"""
 
 
 def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
@@ -122,6 +168,5 @@ def write(request: Request) -> str:
         root = request.globs.get("*")
         outer = f"recipe=RECIPES[{root.label!r}]" if root and root.scaled else "enabled=False"
         autocast = f"def autocast():\n    return te.autocast({outer})"
-    return join(
-        _HEADER, "\n".join([table("RECIPES", rows), *lines]), *preparation(request, _CONVERT), autocast
-    )
+    header, recipes = _HEADER.format(imports=imports(request)), "\n".join([table("RECIPES", rows), *lines])
+    return join(header, recipes, *preparation(request, _LIBRARY), autocast)

@@ -1,40 +1,81 @@
 """The export to torchao 0.18."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..formats import E4M3, get_format
-from ..recipes import OPERANDS
+from ..recipes import OPERANDS, RECIPES
 from .importing import AO_PRODUCTS, REFUSED, UNQUANTISED, read, settings
+from .preparation import imports, preparation
 from .request import Choice, Request
-from .script import IMPORTS, Code, call, join, member, preparation, table
+from .script import Code, call, join, member, select, table
 
-_HEADER = f"""# For torchao 0.18. Before sharding or compiling the model, or making its optimizer:
+_HEADER = """# For torchao 0.18. Before sharding or compiling the model, or making its optimizer:
 #     model = prepare(model)
-{IMPORTS}
-from torchao import float8"""
-
-_MX_IMPORTS = """
+{imports}
+from torchao import float8
+from torchao.float8.float8_linear import Float8Linear
+#if grouped
+from torchao.prototype import moe_training
+#end
+#if mx
 from torchao.prototype.moe_training.config import MXFP8TrainingOpConfig
 from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
 from torchao.prototype.mx_formats import ScaleCalculationMode
-from torchao.quantization.quantize_.common import KernelPreference"""
+from torchao.quantization.quantize_.common import KernelPreference
+#end"""
 
-_CONVERT = """def convert(old, config):
-    return float8.convert_to_float8_training(old, config=config)"""
+_LIBRARY = """
+#if mx
+def mx_options(config):
+    names = "kernel_preference", "scale_calculation_mode", "wgrad_with_hp"
+    return {name: getattr(config, name) for name in names}
 
-_CONVERT_MX = """def convert(old, config):
-    if isinstance(config, float8.Float8LinearConfig):
-        return float8.convert_to_float8_training(old, config=config)
-    layer = MXFP8Linear(  # quantize_(model, config) would leave the bias out
-        old.in_features,
-        old.out_features,
-        device="meta",
-        kernel_preference=config.kernel_preference,
-        scale_calculation_mode=config.scale_calculation_mode,
-        wgrad_with_hp=config.wgrad_with_hp,
-    )
-    layer.weight, layer.bias = old.weight, old.bias
-    return layer"""
+
+#end
+def under_recipe(config, forward, input):
+    return forward(input.contiguous())  # the MX casts take no other layout
+
+
+def new_layer(old, config):
+    shape = {"in_features": old.in_features, "out_features": old.out_features, "bias": False}
+#if mx
+    if isinstance(config, MXFP8TrainingOpConfig):  # quantize_(model, config) would leave the bias out
+        return MXFP8Linear(**shape, device="meta", **mx_options(config))
+#end
+    return Float8Linear(**shape, device="meta", config=config)
+#if bare
+
+
+SIDE_MULTIPLE = 128
+
+
+def multiply(weight, x, matrices, sizes):
+    config = RECIPES[weight.choice]
+#if grouped
+    if len(sizes) > 1 and x.dtype == torch.bfloat16:  # the grouped kernels write no other dtype
+        ends = torch.tensor(sizes, device=x.device).cumsum(0, dtype=torch.int32)
+#if mx
+        if isinstance(config, MXFP8TrainingOpConfig):
+            return moe_training._to_mxfp8_then_scaled_grouped_mm(x, matrices.mT, ends, **mx_options(config))
+#end
+#if rowwise
+        if weight.choice in GROUPED_ROWWISE and not EMULATE:  # this kernel has no emulation
+            return moe_training._to_fp8_rowwise_then_scaled_grouped_mm(
+                x, matrices.mT, ends, pad_token_groups_for_grouped_mm=False
+            )
+#end
+#end
+    layer = new_layer(torch.nn.Linear(matrices.shape[2], matrices.shape[1], device="meta"), config)
+    pairs = zip(matrices, x.split(sizes))
+    return torch.cat([torch.func.functional_call(layer, {"weight": w}, rows) for w, rows in pairs])
+#end"""
+
+# What the row-wise grouped kernel computes: it has no split accumulator, though the preset has.
+_GROUPED_ROWWISE = replace(
+    RECIPES["fp8_rowwise"],
+    **{name: replace(getattr(RECIPES["fp8_rowwise"], name), split_accumulator=False) for name in OPERANDS},
+)
 
 
 def _float8(choice: Choice) -> dict[str, Any]:
@@ -78,10 +119,18 @@ def _config(choice: Choice) -> Code:
 
 
 def write(request: Request) -> str:
-    recipes = table("RECIPES", (f"{choice.label!r}: {_config(choice)}" for choice in request.quantised))
+    lines = [
+        "EMULATE = not torch.cuda.is_available()  # the same casts, with float32 products",
+        table("RECIPES", (f"{choice.label!r}: {_config(choice)}" for choice in request.quantised)),
+    ]
+    rowwise = [c.label for c in request.quantised if settings(c.recipe) == settings(_GROUPED_ROWWISE)]
     mx = any(choice.is_mx for choice in request.quantised)
-    return join(
-        _HEADER + _MX_IMPORTS * mx,
-        f"EMULATE = not torch.cuda.is_available()  # the same casts, with float32 products\n{recipes}",
-        *preparation(request, _CONVERT_MX if mx else _CONVERT),
-    )
+    needs = {
+        "mx": mx,
+        "rowwise": bool(rowwise),
+        "grouped": request.may_have_experts and (mx or bool(rowwise)),
+    }
+    if rowwise and request.may_have_experts:
+        lines.append(f"GROUPED_ROWWISE = {rowwise!r}")
+    header = select(_HEADER, **needs).format(imports=imports(request))
+    return join(header, "\n".join(lines), *preparation(request, _LIBRARY, **needs))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import typing_extensions
+from cases import FAMILIES, Bare, language_model
 from test_porting import HOSTILE, delayed
 from torch import nn
 
@@ -20,6 +21,7 @@ typing.override = typing_extensions.override  # all that Megatron's imports need
 
 from megatron.core.extensions.transformer_engine import TEQuantizationParams  # noqa: E402
 from megatron.core.quantization.utils import get_quant_config_or_none, load_quantization_recipe  # noqa: E402
+from megatron.core.transformer.moe.moe_utils import get_align_size_for_quantization  # noqa: E402
 from megatron.training.arguments import add_megatron_arguments  # noqa: E402
 
 PARSER = add_megatron_arguments(argparse.ArgumentParser(allow_abbrev=False))
@@ -31,6 +33,9 @@ LLAMA = [
     ["mlp.down_proj"],
 ]
 GPT2 = [["attn.c_attn"], ["attn.c_proj"], ["mlp.c_fc"], ["mlp.c_proj"]]
+EXPERTS = ["mlp.experts.linear_fc1", "mlp.experts.linear_fc2"]
+SHARED = ["mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2"]
+LATENT = [f"self_attention.linear_{part}_proj" for part in ("q", "q_down", "q_up", "kv_down", "kv_up")]
 MEANS = {
     "fp8": "delayed hybrid",
     "fp8_current": "tensorwise hybrid",
@@ -111,6 +116,83 @@ def test_globs_and_the_output_layer():
     assert found == [["nvfp4"] * 4, [None, None, "tensorwise hybrid", "tensorwise hybrid"]]
 
 
+@pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.parametrize("family", [*FAMILIES, "Qwen2Moe"])
+def test_a_plan_reaches_each_stack_of_experts(family, with_model):
+    model = language_model(family, num_hidden_layers=3) if with_model else None
+    plan = {"*.experts": "mxfp8", "model.layers.1.mlp.experts.down_proj": "nvfp4", "*.o_proj": "fp8_current"}
+    args = arguments(plan, model)
+    found = [[precision(args, block, place) for place in EXPERTS] for block in (0, 1)]
+    assert found == [["mxfp8 e4m3", "mxfp8 e4m3"], ["mxfp8 e4m3", "nvfp4"]] and args.moe_grouped_gemm
+    assert precision(args, 0, PLACES[1]) == "tensorwise hybrid"
+    if family in ("DeepseekV3", "Qwen2Moe"):
+        assert [precision(args, 0, place) for place in SHARED] == [None, None]
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.parametrize(
+    ("family", "shared"), [("DeepseekV3", "shared_experts"), ("Qwen2Moe", "shared_expert")]
+)
+def test_shared_experts_have_their_own_recipe(family, shared, with_model):
+    plan = {"*.experts": "nvfp4", f"*.{shared}": "mxfp8"}
+    args = arguments(plan, language_model(family) if with_model else None)
+    assert [precision(args, 0, place) for place in EXPERTS + SHARED] == ["nvfp4"] * 2 + ["mxfp8 e4m3"] * 2
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_latent_attention(with_model):
+    for rank, places, first in (32, LATENT[1:], "q_a_proj"), (None, [LATENT[0], *LATENT[3:]], "q_proj"):
+        model = language_model("DeepseekV3", q_lora_rank=rank) if with_model else None
+        plan = {"*.experts": "nvfp4", f"*.{first}": "mxfp8"}
+        if not with_model:  # which leaves open that q_proj is fused with these
+            plan |= {"*.[kv]_proj": plan.get("*.q_proj", "bf16")}
+        found = [precision(arguments(plan, model), 0, place) for place in places]
+        assert found[0] == "mxfp8 e4m3" and not any(found[1:])
+
+
+def test_experts_that_are_modules_share_a_layer():
+    names = [f"model.layers.0.mlp.experts.{i}.{part}_proj" for i in (0, 1) for part in ("up", "down")]
+    args = arguments({"*.down_proj": "mxfp8"}, skeleton(names))
+    assert [precision(args, 0, place) for place in EXPERTS] == [None, "mxfp8 e4m3"]
+    with pytest.raises(lab.Unsupported, match=r"experts.1.up_proj': it is fused into mlp.experts.linear_fc1"):
+        export({"*.experts.1": "mxfp8"}, "megatron", skeleton(names))
+
+
+@pytest.mark.parametrize(("others", "experts"), [("fp8", "mxfp8"), ("mxfp8", "nvfp4"), ("nvfp4", "mxfp8")])
+def test_tokens_are_padded_enough_for_the_experts_recipe(others, experts):
+    args = arguments({"*": others, "*.experts": experts})
+    assert get_align_size_for_quantization(args) % {"mxfp8": 32, "nvfp4": 128}[experts] == 0
+    assert args.moe_use_grouped_tensor == (others != "nvfp4")
+
+
+@pytest.mark.parametrize(("family", "router"), [("Mixtral", "mlp.gate"), ("GptOss", "mlp.router")])
+def test_routers_are_never_quantised(family, router):
+    model, name = language_model(family), f"model.layers.0.{router}"
+    with pytest.raises(lab.Unsupported, match=f"'{name}': .*router.*{{'{name}': 'bf16'}}"):
+        export("mxfp8", "megatron", model)
+    with pytest.raises(lab.Unsupported, match="never quantises a router"):
+        export({name: "mxfp8"}, "megatron")
+    assert "routers" in export("mxfp8", "megatron")
+    for given in model, None:
+        assert arguments({"*": "mxfp8", name: "bf16"}, given).moe_router_dtype is None
+        args = arguments({"*": "bf16", "*.experts": "mxfp8", f"*.{router}": "fp32"}, given)
+        assert args.bf16 and args.moe_router_dtype == "fp32"
+
+
+def test_weights_without_a_place_are_named():
+    model = language_model("Llama")
+    model.positions = Bare(None, 16, 64)
+    assert "no layer for 'positions.w'" in export("mxfp8", "megatron", model)
+    model.model.layers[0].mlp.extra = Bare(None, 64, 64)
+    with pytest.raises(lab.Unsupported, match=r"'model.layers.0.mlp.extra.w': only Llama"):
+        export("mxfp8", "megatron", model)
+    model.model.layers[0].mlp.extra = Bare(None, 4, 64, 64)
+    with pytest.raises(lab.Unsupported, match=r"extra.w': its experts would follow the flags"):
+        export({"*.self_attn": "mxfp8"}, "megatron", model)
+    with pytest.raises(lab.Unsupported, match="Name the whole stack"):
+        export({"*.experts.down_proj.3": "mxfp8"}, "megatron")
+
+
 def test_the_module_names_are_megatrons():
     for file, attributes in {
         "models/gpt/gpt_model.py": ["decoder", "output_layer"],
@@ -118,6 +200,9 @@ def test_the_module_names_are_megatrons():
         "transformer/transformer_layer.py": ["self_attention", "mlp"],
         "transformer/attention.py": ["linear_qkv", "linear_proj"],
         "transformer/mlp.py": ["linear_fc1", "linear_fc2"],
+        "transformer/multi_latent_attention.py": [place.split(".")[1] for place in LATENT],
+        "transformer/moe/moe_layer.py": ["router", "experts", "shared_experts"],
+        "transformer/moe/experts.py": ["linear_fc1", "linear_fc2"],
     }.items():
         source = (SOURCE / "megatron" / "core" / file).read_text("utf-8")
         assert all(f"self.{attribute} = " in source for attribute in attributes)

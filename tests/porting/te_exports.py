@@ -7,8 +7,9 @@ from functools import partialmethod
 import pytest
 import te_on_cpu
 import torch
+from cases import run
 from te_on_cpu import quantization, te
-from test_porting import FLAT_WEIGHTS, HOSTILE, WIDE, Conv1D, delayed, network, run
+from test_porting import FLAT_WEIGHTS, HOSTILE, WIDE, Conv1D, delayed, network
 from transformer_engine.common import recipe as recipes
 
 import precision_lab as lab

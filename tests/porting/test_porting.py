@@ -8,9 +8,11 @@ from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 
+import cases
 import pytest
 import torch
 import torch.distributed as dist
+from cases import errors, results, run
 from conftest import missing
 from torch import nn
 
@@ -18,6 +20,7 @@ import precision_lab as lab
 from precision_lab.models.plan import Plan
 from precision_lab.porting import export, import_recipe
 
+on_a_cpu = cases.on_a_cpu
 WIDE = lab.Product("fp32", "fp32")
 FLOOR = lab.Scheme("e4m3", (1, 32), "e8m0_floor")
 HOSTILE = ["a'b\"c", "x\nraise SystemExit", "{0}{name}", "back\\slash", '"""', "[ab]", "é\r#"]
@@ -48,30 +51,12 @@ def network(bias=True):
     return nn.Sequential(OrderedDict(stem=nn.Linear(32, 64, bias), block=block, head=nn.Linear(64, 32, bias)))
 
 
-def run(text):
-    assert "precision_lab" not in text
-    exec(text, names := {})
-    return names
-
-
 @pytest.fixture(autouse=True)
 def _restore_flags():
     before = {flag: getattr(torch.backends.cuda.matmul, flag) for flag in FLAGS}
     yield
     for flag, value in before.items():
         setattr(torch.backends.cuda.matmul, flag, value)
-
-
-def results(model, x, dy):
-    y = model(x := x.clone().requires_grad_())
-    return [y, *torch.autograd.grad(y, [x, *model.parameters()], dy.to(y.dtype))]
-
-
-def errors(got, expected):
-    return [
-        float((a.float() - b.float()).norm().detach() / b.float().norm().detach())
-        for a, b in zip(got, expected, strict=True)
-    ]
 
 
 def disagreement(plan, target, model, dtype=torch.float32):
@@ -88,11 +73,6 @@ def disagreement(plan, target, model, dtype=torch.float32):
     return max(found)
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
 AO_RECIPES = [
     *map(lab.recipe, ("fp8_current", "fp8_rowwise", "mxfp8")),
     lab.recipe("fp8_rowwise", wgrad=WIDE),
@@ -103,7 +83,7 @@ AO_RECIPES = [
 
 
 @pytest.mark.parametrize("recipe", AO_RECIPES, ids=lambda recipe: recipe.name)
-def test_torchao_computes_and_reads_back_the_recipe(recipe, no_gpu):
+def test_torchao_computes_and_reads_back_the_recipe(recipe):
     assert disagreement(recipe, "torchao", network()) < 1e-6
     (config,) = run(export(recipe, "torchao"))["RECIPES"].values()
     assert list(import_recipe(config).casts()) == list(recipe.casts())
@@ -124,18 +104,18 @@ def test_torchao_computes_and_reads_back_the_recipe(recipe, no_gpu):
         ({"stem": "fp8_rowwise", "block.*": lab.recipe("fp8_rowwise", wgrad=WIDE)}, "torchao", 1e-6),
     ],
 )
-def test_plans_compute_what_emulate_does(plan, target, tolerance, no_gpu):
+def test_plans_compute_what_emulate_does(plan, target, tolerance):
     assert disagreement(plan, target, network()) < tolerance
 
 
-def test_a_quantised_recipe_with_a_dtype_needs_the_model_in_it(no_gpu):
+def test_a_quantised_recipe_with_a_dtype_needs_the_model_in_it():
     recipe = replace(lab.recipe("fp8_rowwise"), param_dtype="bf16", output_dtype="bf16")
     assert disagreement(recipe, "torchao", network(bias=False), torch.bfloat16) < 2**-11
     with pytest.raises(TypeError, match="bfloat16 weights"):
         run(export(recipe, "torchao"))["prepare"](network())(torch.ones(32, 32))
 
 
-def test_conv1d_and_a_lone_layer_are_converted(no_gpu):
+def test_conv1d_and_a_lone_layer_are_converted():
     assert disagreement("mxfp8", "torchao", nn.Linear(32, 32)) < 1e-6
     assert disagreement({"0": "bf16"}, "torch", nn.Sequential(Conv1D(32, 32))) < 2**-11
     model, x, dy = Conv1D(32, 64), torch.randn(32, 32), torch.randn(32, 64)
@@ -152,7 +132,7 @@ def test_conversion_keeps_sharing_and_refuses_a_custom_forward():
 
     prepare, layer = run(export({"0": "mxfp8"}, "torchao"))["prepare"], nn.Linear(32, 32)
     first, second = prepare(nn.Sequential(layer, layer))
-    assert first is second and first is not layer and first.weight is layer.weight
+    assert first is second is layer and type(layer).__name__ == "MXFP8Linear"
     with pytest.raises(TypeError, match="'0' has a forward of its own"):
         prepare(nn.Sequential(Doubled(32, 32)))
 
@@ -170,7 +150,7 @@ def test_flags_and_loss_scaling(name):
 
 
 @pytest.mark.parametrize("cast", [False, True])
-def test_the_fsdp_policy_casts_only_the_models_own_inputs(cast, no_gpu):
+def test_the_fsdp_policy_casts_only_the_models_own_inputs(cast):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     seen = []
@@ -203,7 +183,7 @@ def test_generated_plans_resolve_names_as_emulate_does():
         assert [choose(name) for name in names] == [expected[name] and expected[name].name for name in names]
 
 
-def test_hostile_names_stay_data(no_gpu):
+def test_hostile_names_stay_data():
     model = nn.Sequential(OrderedDict((name, nn.Linear(32, 32)) for name in HOSTILE))
     plan = {name: replace(AO_RECIPES[i % 2], name=name) for i, name in enumerate(HOSTILE)}
     assert run(export(plan, "torchao"))["PLAN"] == {name: name for name in HOSTILE}
@@ -281,9 +261,9 @@ def test_refusals_name_the_setting_and_the_layer(plan, target, message):
 
 def test_a_model_adds_checks():
     model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32), nn.Linear(32, 48))
-    assert export("fp8", "te", model) == export("fp8", "te")
+    assert "Follower" not in export("fp8", "te", model)  # torch's own modules hide no product
     for plan, target, message in [
-        ("mxfp8", "te", "'2': .* multiples of 32"),
+        ("mxfp8", "te", "'2': .* multiples of 32.*{'2': 'bf16'}"),
         ({"0": "fp8"}, "te", "'0': it holds no Linear"),
         ("fp8", "megatron", "'1': only Llama"),
         ({"3": "bf16"}, "torch", "matches no module"),
@@ -301,8 +281,8 @@ def test_hardware_is_not_a_setting():
 def test_against_the_real_library(library):
     if not (Path(__file__).parents[2] / "build" / library).exists():
         missing(f"build/{library} lacks the library's source; .ci/run shows how to put it there")
-    cases = Path(__file__).with_name(f"{library}_exports.py")
+    cases = sorted(Path(__file__).parent.glob(f"{library}_*.py"))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", cases], capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", *cases], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,0 +1,248 @@
+"""The generated `prepare(model)`, which resolves a plan and converts each layer in place."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from ..recipes import Delayed
+from .following import FOLLOWING
+from .request import Request
+from .script import select, table
+
+# The ways of running experts in transformers whose products the generated code can take over.
+EXPERT_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm")
+USE_GROUPED_MM = 'Call model.set_experts_implementation("grouped_mm")'
+
+_IMPORTS = """
+#if bare
+import inspect
+import re
+from collections import namedtuple
+from contextvars import ContextVar
+#end
+from fnmatch import fnmatchcase
+#if bare
+from functools import partial, update_wrapper
+#end
+#if only_modules
+from functools import partial
+#end
+
+import torch
+#if bare
+from torch.utils.weak import WeakIdKeyDictionary
+#end"""
+
+_NUMBERED = """def numbered(before, after, choice, numbers):
+    return {f"{before}{number}{after}": choice for number in numbers}"""
+
+_CHOOSE = """RANKS = {glob: (len(glob) - glob.count("*"), at) for at, glob in enumerate(PLAN)}
+WILD = [glob for glob in PLAN if set(glob) & set("*?[")]
+
+
+def choose(*names):
+    # A glob covers all inside it. The one with the most literal characters wins, and then the later one.
+    if len({PLAN[name] for name in names if name in PLAN}) > 1:
+        raise ValueError(f"{names} are one layer, so they need one recipe.")
+    globs = []
+    for name in names:
+        holders = [name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)]
+        globs += [glob for glob in holders if glob in PLAN and (glob == name or glob not in WILD)]
+        globs += [glob for glob in WILD if fnmatchcase(name, glob) or fnmatchcase(name, glob + ".*")]
+    return PLAN[max(globs, key=RANKS.get)] if globs else None
+
+
+def names_of_modules(model):
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    names = {}  # a shared module has several
+    for path, module in model.named_modules(remove_duplicate=False):
+        uncompiled = ".".join(part for part in path.split(".") if part != "_orig_mod")
+        names.setdefault(module, []).extend([uncompiled, path])
+    return names
+
+
+def is_linear(layer):
+    if type(layer).__name__ == "Conv1D":  # GPT-2's. A pruned one is left to compute its own weight.
+        return isinstance(layer.weight, torch.nn.Parameter)
+    is_out_proj = isinstance(layer, torch.nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return isinstance(layer, torch.nn.Linear) and not is_out_proj  # whose forward is never called
+#if unquantised
+
+
+def in_dtype(dtype, forward, *args, **kwargs):
+    x = next(value for value in (*args, *kwargs.values()) if torch.is_tensor(value))
+    with torch.autocast(x.device.type, dtype):
+        return forward(*args, **kwargs).to(x.dtype)
+#end
+#if held
+
+
+def require_dtype(dtype, weight):
+    if weight.dtype != dtype:  # autocast would quantise the weight without rounding it first
+        raise TypeError(f"The recipe needs {dtype} weights: use model.to, or an FSDP policy's param_dtype.")
+
+
+def in_held_dtype(dtype, layer, forward, input):
+    require_dtype(dtype, layer.weight)
+    return forward(input.to(dtype))
+#end"""
+
+_PREPARE = """
+#if quantised
+def convert(name, layer, recipe):
+    # The layer only changes its class, so it keeps its parameters, hooks, pruning and training mode.
+    is_conv1d = not isinstance(layer, torch.nn.Linear)
+    if "forward" in vars(layer) or not (is_conv1d or type(layer).forward is torch.nn.Linear.forward):
+        raise TypeError(
+            f"{name!r} has a forward of its own, which converting it would drop. "
+            f"Add {({name: 'bf16'})} to the plan to leave it unquantised."
+        )
+    if is_conv1d:  # its weight is transposed from here on
+        layer.weight = torch.nn.Parameter(layer.weight.detach().T.contiguous(), layer.weight.requires_grad)
+        layer.out_features, layer.in_features = layer.weight.shape
+    new, kept = new_layer(layer, recipe), {"weight", "bias", *vars(torch.nn.Module())}
+    vars(layer).update({key: value for key, value in vars(new).items() if key not in kept})
+    if torch.nn.utils.parametrize.is_parametrized(layer):  # the class holds the computed tensors
+        layer.__class__ = type(f"Parametrized{type(new).__name__}", (type(new),), dict(vars(type(layer))))
+    else:
+        layer.__class__ = type(new)
+    layer.forward = partial(under_recipe, recipe, layer.forward)
+
+
+#end
+def prepare(model):
+    names = names_of_modules(model)
+#if bare
+    weights = {module: list(own_weights(module, paths)) for module, paths in names.items()}
+#end
+    for module, paths in names.items():
+        choice = choose(*paths)
+        if is_linear(module):
+#if quantised
+            if choice in RECIPES:
+                convert(paths[0], module, RECIPES[choice])
+#end
+#if held
+            if choice in RECIPES and choice in DTYPES:
+                module.forward = partial(in_held_dtype, DTYPES[choice], module, module.forward)
+#end
+#if unquantised
+            if choice in UNQUANTISED:
+                module.forward = partial(in_dtype, DTYPES[choice], module.forward)
+#end
+#if bare
+            if choice in PLANNED or not has_custom_forward(module):
+                module.forward = partial(unfollowed, module.forward)
+                continue
+#end
+#if nothing
+            pass  # the plan changes no layer
+#end
+#if convolutions
+        if isinstance(module, torch.nn.modules.conv._ConvNd) and choice in CONVOLUTIONS:
+            module.forward = partial(in_dtype, DTYPES[choice], module.forward)
+#if bare
+            module.forward = partial(unfollowed, module.forward)
+            continue
+#end
+#end
+#if bare
+        if has_custom_forward(module) or isinstance(module, (torch.nn.MultiheadAttention, torch.nn.Linear)):
+            inside = [weight for inner in module.modules() for weight in weights.get(inner, ())]
+            module.forward = FollowedForward(module, paths, inside)
+        # In eval, these would run fused kernels that call no layer.
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        if isinstance(module, torch.nn.TransformerEncoder):
+            module.use_nested_tensor = False
+#if delayed
+        for weight in weights[module]:
+            add_scaling(weight)
+#end
+#end
+    return model"""
+
+
+def _ranges(numbers: list[int]) -> Iterator[str]:
+    for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield f"*range({run[0]}, {run[-1] + 1})" if len(run) > 4 else ", ".join(map(str, run))
+
+
+def _plan_rows(request: Request) -> Iterator[str]:
+    """Order breaks ties, but two plain names never tie on a layer, so a run of them can be regrouped."""
+    for wild, globs in groupby(request.globs, lambda glob: bool(set(glob) & set("*?["))):
+        groups: dict[tuple[str, str | None, str], list[int]] = {}
+        for glob in globs:
+            label = request.globs[glob].label
+            if not wild and (parts := re.fullmatch(r"(.*?\.)(0|[1-9][0-9]{0,8})(\..*|)", glob)):
+                groups.setdefault((parts[1], parts[3], label), []).append(int(parts[2]))
+            else:
+                groups[glob, None, label] = []
+        for before, after, label in groups if wild else sorted(groups, key=str):
+            if len(numbers := groups[before, after, label]) > 1:
+                yield f"**numbered({before!r}, {after!r}, {label!r}, [{', '.join(_ranges(numbers))}])"
+            else:
+                yield f"{before + (f'{numbers[0]}{after}' if numbers else '')!r}: {label!r}"
+
+
+def _check_expert_implementations(request: Request) -> None:
+    for stack in request.stacks:
+        how = getattr(getattr(request.owner(stack), "config", None), "_experts_implementation", None)
+        if (choice := request[stack]) and choice.scaled and how not in EXPERT_IMPLEMENTATIONS:
+            raise choice.refusal(f"{how!r} experts would bypass the conversion. {USE_GROUPED_MM}", stack)
+
+
+def features(request: Request) -> dict[str, bool]:
+    """Which parts of the templates this request needs."""
+    narrow = [choice for choice in request.choices.values() if choice.dtype != "fp32"]
+    quantised, bare = bool(request.quantised), request.may_have_bare_products
+    return {
+        "quantised": quantised,
+        "unquantised": any(not choice.scaled for choice in narrow),
+        "held": any(choice.scaled for choice in narrow),
+        "convolutions": any(choice.recipe.convolutions and not choice.scaled for choice in narrow),
+        "nothing": not (quantised or narrow or bare),
+        "bare": bare,
+        "only_modules": not bare,
+        "experts": request.may_have_experts,
+        "no_experts": not request.may_have_experts,
+        "delayed": bare and any(isinstance(choice.scaled, Delayed) for choice in request.quantised),
+    }
+
+
+def imports(request: Request) -> str:
+    return select(_IMPORTS, **features(request))
+
+
+def preparation(request: Request, library: str = "", **library_features: bool) -> list[str]:
+    """PLAN, and a `prepare(model)` that applies it.
+
+    `library` is the target's template. It defines `new_layer` and `under_recipe` for a Linear, and
+    `multiply` and `SIDE_MULTIPLE` for bare weights.
+    """
+    _check_expert_implementations(request)
+    rows, needs = list(_plan_rows(request)), features(request)
+    narrow = [choice for choice in request.choices.values() if choice.dtype != "fp32"]
+    unquantised = [choice for choice in narrow if not choice.scaled]
+    tables = [table("PLAN", rows)]
+    if narrow:
+        tables.append(table("DTYPES", (f"{c.label!r}: {c.recipe.param_dtype.dtype}" for c in narrow)))
+    if unquantised:
+        tables.append(f"UNQUANTISED = {[choice.label for choice in unquantised]!r}")
+    if needs["bare"]:
+        planned = [choice.label for choice in (*request.quantised, *unquantised)]
+        tables.append(f"PLANNED = {planned!r}  # the choices that change a product")
+    if needs["convolutions"]:
+        tables.append(f"CONVOLUTIONS = {[c.label for c in unquantised if c.recipe.convolutions]!r}")
+    if needs["experts"] and needs["quantised"]:
+        tables.append(f"EXPERT_IMPLEMENTATIONS = {EXPERT_IMPLEMENTATIONS!r}")
+        tables.append(f"USE_GROUPED_MM = {USE_GROUPED_MM!r}")
+    return [
+        _NUMBERED if any(row.startswith("**") for row in rows) else "",
+        "\n".join([*tables, select(_CHOOSE, **needs)]),
+        select(library, **needs, **library_features) if needs["quantised"] else "",
+        select(FOLLOWING, **needs) if needs["bare"] else "",
+        select(_PREPARE, **needs),
+    ]

@@ -28,22 +28,19 @@ class Notice(UserWarning):
     """An explicit setting changed a preset, or changed nothing."""
 
 
-Cast = Scheme | Delayed
-
-
 @dataclass(frozen=True, init=False)
 class Product:
     """One of the three products. `split_accumulator` matters on a GPU whose FP8 sums are short."""
 
-    left: Cast
-    right: Cast
+    left: Quantizer
+    right: Quantizer
     accumulate: Format
     split_accumulator: bool
 
     def __init__(
         self,
-        left: SchemeLike | Delayed,
-        right: SchemeLike | Delayed,
+        left: SchemeLike | Quantizer,
+        right: SchemeLike | Quantizer,
         accumulate: FormatLike = "fp32",
         split_accumulator: bool = False,
     ) -> None:
@@ -69,10 +66,6 @@ class Product:
             return None
         core = make_plan(gpu, self.schemes, self.accumulate, None).core
         return SPLIT_INTERVAL if core.sum_bits < 23 else None
-
-
-def describe_cast(cast: Cast) -> str:
-    return cast.describe()
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,7 +129,7 @@ class Recipe(Displayed):
         casts = [(name, tensor) for name, tensor, cast in self.casts() if cast.has_state]
         return {(name, tensor) for name, tensor in casts if name == "fprop" or ("fprop", tensor) not in casts}
 
-    def casts(self) -> Iterator[tuple[str, str, Cast]]:
+    def casts(self) -> Iterator[tuple[str, str, Quantizer]]:
         """The product, the tensor and the cast of all six operands."""
         for name, tensors in OPERANDS.items():
             yield name, tensors[0], getattr(self, name).left
@@ -177,7 +170,7 @@ class Recipe(Displayed):
         for name, tensors in OPERANDS.items():
             product = getattr(self, name)
             for tensor, cast in zip(tensors, (product.left, product.right), strict=True):
-                yield f"{name} {tensor}", describe_cast(cast)
+                yield f"{name} {tensor}", cast.describe()
             yield f"{name} sum", str(product.accumulate) + ", split accumulator" * product.split_accumulator
         yield "hardware", str(self.hardware or "none: IEEE sums")
         yield "dtypes", f"{self.param_dtype} parameters, {self.output_dtype} outputs"

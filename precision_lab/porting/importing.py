@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..common.errors import Unsupported
+from ..ops.delayed import Delayed
+from ..ops.quantizer import Quantizer
 from ..ops.scheme import Scheme, get_scheme
-from ..recipes import OPERANDS, RECIPES, Cast, Delayed, Product, Recipe
+from ..recipes import OPERANDS, RECIPES, Product, Recipe
 
 UNQUANTISED = get_scheme("fp32")  # rounds nothing, so the product runs in the model's own dtype
 TE_TENSORS = ("fwd_inp", "fwd_weight", "bwd_grad")
@@ -41,7 +43,7 @@ def _require_defaults(source: Any, **defaults: Any) -> None:
             raise Unsupported(f"A recipe cannot express {name}={value!r}.")
 
 
-def _te_casts(kind: str, source: Any) -> Iterator[Cast]:
+def _te_casts(kind: str, source: Any) -> Iterator[Quantizer]:
     """Of x, the weight and dy. A layer reads the per-tensor QParams, whatever the constructor was told."""
     formats = "e4m3", "e4m3", "e5m2" if source.fp8_format.name == "HYBRID" else "e4m3"
     for format, tensor, short in zip(formats, TE_TENSORS, ("x", "w", "grad"), strict=True):

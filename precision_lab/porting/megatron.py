@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..formats import E5M2
-from ..recipes import RECIPES, Delayed
+from ..ops.delayed import Delayed
+from ..recipes import RECIPES
 from .megatron_names import EXPERTS, HEAD, ROUTER, SHARED_GATE, Place, places, unplaced_weights
 from .request import Choice, Request
 from .te import nearest, only_delayed

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from ..recipes import Delayed
+from ..ops.delayed import Delayed
 from .following import FOLLOWING
 from .request import Request
 from .script import select, table

@@ -12,7 +12,8 @@ from torch import nn
 from ..common.errors import Unsupported
 from ..models.layers import CONVOLUTIONS, Layers, is_matrix, joined, layer_name
 from ..models.plan import Plan, PlanLike
-from ..recipes import RECIPES, Cast, Delayed, Recipe, describe_cast
+from ..ops.quantizer import Quantizer
+from ..recipes import RECIPES, Recipe
 from .importing import MX_RULES, settings
 
 
@@ -26,10 +27,10 @@ class Choice:
     target: str
 
     @property
-    def scaled(self) -> Cast | None:
+    def scaled(self) -> Quantizer | None:
         """The first cast that takes a scale from the data. It decides which kind of recipe is nearest."""
         casts = (cast for _, _, cast in self.recipe.casts())
-        return next((c for c in casts if isinstance(c, Delayed) or isinstance(c.scale, str)), None)
+        return next((c for c in casts if isinstance(c.scheme.scale, str)), None)
 
     @property
     def dtype(self) -> str:
@@ -54,7 +55,7 @@ class Choice:
         for setting, wanted in settings(self.recipe).items():
             if wanted != nearest[setting]:
                 ours, theirs = (
-                    describe_cast(v) if isinstance(v, Cast) else v for v in (wanted, nearest[setting])
+                    v.describe() if isinstance(v, Quantizer) else v for v in (wanted, nearest[setting])
                 )
                 raise self.refusal(f"{setting} is [{ours}], and the nearest on offer is [{theirs}]")
 

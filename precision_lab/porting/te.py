@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..formats import E5M2
-from ..recipes import OPERANDS, Delayed
+from ..ops.delayed import Delayed
+from ..recipes import OPERANDS
 from .importing import TE_TENSORS, UNQUANTISED, read, settings
 from .preparation import imports, preparation
 from .request import Choice, Request
@@ -106,7 +107,7 @@ def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
         )
     elif choice.is_mx:
         kind, keywords["enable_2d_quantization"] = "MXFP8BlockScaling", square[1]
-    elif first.scale == "e4m3":
+    elif first.scheme.scale == "e4m3":
         kind, rotated, random = (
             "NVFP4BlockScaling",
             recipe.wgrad.schemes[0].hadamard,
@@ -125,15 +126,18 @@ def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
         for tensor, row in zip(TE_TENSORS, rows, strict=True):
             qparams[f"fp4_quant_{tensor}"] = call("recipes.QParams", **dict(zip(flags, row, strict=True)))
     else:
-        kind, powers = "Float8BlockScaling" if first.block else "Float8CurrentScaling", first.scale == "pow2"
-        if first.block:
+        kind, powers = (
+            "Float8BlockScaling" if first.scheme.block else "Float8CurrentScaling",
+            first.scheme.scale == "pow2",
+        )
+        if first.scheme.block:
             keywords["use_f32_scales"] = not powers
             for i, short in enumerate(("x", "w", "grad")):  # at most one tensor may have square blocks
                 keywords[f"{short}_block_scaling_dim"] = 2 if square[i] and not any(square[:i]) else 1
         else:
             keywords["use_power_2_scales"] = powers
         for name in OPERANDS:
-            split = bool(first.block or getattr(recipe, name).split_accumulator)
+            split = bool(first.scheme.block or getattr(recipe, name).split_accumulator)
             keywords[f"fp8_gemm_{name}"] = call("recipes.MMParams", use_split_accumulator=split)
         for tensor, scheme in zip(TE_TENSORS, (x, weight, dy), strict=True):
             qparams[f"fp8_quant_{tensor}"] = call("recipes.QParams", power_2_scale=scheme.scale == "pow2")

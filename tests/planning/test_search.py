@@ -211,7 +211,7 @@ def test_the_scores_of_experts_predict_their_effect(implementation):
 
     model, batches = moe.small("mixtral", implementation), [moe.batch(64, seed) for seed in range(4)]
     model.model.layers[1].mlp.experts.down_proj.data *= 4
-    result = lab.search(model, batches, ["bf16", "mxfp8"], 0.5, held_out=batches[:1])
+    result = lab.search(model, batches, ["bf16", "mxfp8"], 0.3, held_out=batches[:1])
     stacks = [f"model.layers.1.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")]
     measured = lab.compare(model, batches, [{stack: "mxfp8"} for stack in stacks]).summary.kl[1:]
     scores = result.scores.xs("mxfp8", level="recipe")

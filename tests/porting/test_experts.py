@@ -205,7 +205,14 @@ def test_generated_code_resolves_experts_as_a_plan_does():
     outcomes = set()
     for rng in map(random.Random, range(60)):
         plan = {glob: rng.choice(["bf16", "fp16"]) for glob in rng.sample(globs, 3)}
-        expected, names = Plan(plan, Layers(model)), run(export(plan, "torchao"))
+        names = run(export(plan, "torchao"))
+        if {"a", "b"} <= plan.keys() and plan["a"] != plan["b"]:
+            with pytest.raises(ValueError, match="one layer"):
+                Plan(plan, Layers(model))
+            with pytest.raises(ValueError, match="one layer"):
+                names["prepare"](model)
+            continue
+        expected = Plan(plan, Layers(model))
         for module, stack in (shared, "a.w"), (layer, "c"):
             weights = names["own_weights"](module, names["names_of_modules"](model)[module])
             first, second = (expected[f"{stack}.{i}"] for i in (0, 1))

@@ -105,8 +105,8 @@ class Emulation(Run, Displayed):
             if recipe := self.plan[part.site]:
                 if recomputed and not recipe.fprop.is_repeatable:
                     raise Unsupported(
-                        f"{part.site!r} is recomputed by a kind of checkpointing that cannot repeat the scales "
-                        f"and random bits of {recipe.name}. Use torch.utils.checkpoint."
+                        f"{part.site!r} is recomputed by a kind of checkpointing that cannot repeat the "
+                        f"scales and random bits of {recipe.name}. Use torch.utils.checkpoint."
                     )
                 number = 0 if recomputed else self.count_use(part.site)
                 step, tokens = max(self.steps - 1, 0), product.tokens(part)

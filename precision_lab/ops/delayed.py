@@ -1,5 +1,6 @@
 """Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amax."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
@@ -21,9 +22,10 @@ ALGORITHMS = ("max", "most_recent")
 STATE_VERSION = 1
 
 
-@lru_cache(maxsize=4096)
-def _fixed_scheme(format: Format, scale: float) -> Scheme:
-    return Scheme(format, scale=scale, saturate=True)
+@lru_cache(maxsize=1 << 12)  # a large mixture of experts has thousands of scales, which seldom change
+def _fixed_scaling(format: Format, encode_scale: float) -> Scaling:
+    rule = ScaleRule(FIXED, reciprocal(encode_scale), encode_scale)
+    return Scheme(format, scale=rule.factor, saturate=True), rule
 
 
 class DelayedScaler(Displayed):
@@ -68,16 +70,16 @@ class DelayedScaler(Displayed):
 
     @property
     def rule(self) -> ScaleRule:
-        return ScaleRule(FIXED, reciprocal(self.encode_scale), self.encode_scale)
+        return _fixed_scaling(self.format, self.encode_scale)[1]
 
     @property
     def scheme(self) -> Scheme:
         """The fixed scale of this step."""
-        return _fixed_scheme(self.format, self.rule.factor)
+        return _fixed_scaling(self.format, self.encode_scale)[0]
 
     @property
     def current_amax(self) -> float:
-        return float(self._history[0])
+        return self._history.item(0)
 
     @property
     def has_history(self) -> bool:
@@ -85,19 +87,22 @@ class DelayedScaler(Displayed):
         return self.encode_scale != 1 or bool(self._history[1:].any())
 
     def record_amax(self, amax: float) -> None:
-        self._history[0] = max(self._history[0], amax)
+        if amax > self.current_amax:
+            self._history[0] = amax
 
     def update(self) -> None:
         """Ends the step. A step with an amax of 0 changes nothing, and an infinite amax keeps the scale."""
-        if self._history[0] == 0:
+        history, current = self._history, self.current_amax
+        if current == 0:
             return
-        amax = self._history.max() if self.algo == "max" else self._history[0]
-        self._history = np.concatenate((self._history[1:], self._history[:1]))
-        self._history[0] = 0
-        if np.isfinite(amax):
-            with np.errstate(over="ignore", under="ignore"):
-                scale = np.float32(self.format.max) * np.float32(2.0**-self.margin) / amax
-            self.encode_scale = float(np.clip(scale, FLOAT32_MIN_NORMAL, FLOAT32_MAX))
+        amax = float(history.max()) if self.algo == "max" else current
+        history[:-1] = history[1:]
+        history[-1] = current
+        history[0] = 0
+        if math.isfinite(amax):
+            # A float64 quotient of float32 numbers rounds to float32 as the exact one does.
+            top = self.format.max * 2.0**-self.margin
+            self.encode_scale = float(np.float32(min(max(top / amax, FLOAT32_MIN_NORMAL), FLOAT32_MAX)))
 
     def _settings(self) -> dict[str, Any]:
         format = {key: value for key, value in asdict(self.format).items() if key != "name"}
@@ -162,8 +167,7 @@ class Delayed:
         return Scheme(self.format)
 
     def scaling(self, state: DelayedScaler) -> Scaling:
-        rule = state.rule
-        return _fixed_scheme(self.format, rule.factor), rule
+        return _fixed_scaling(self.format, state.encode_scale)
 
     def scaling_from(self, x: torch.Tensor) -> Scaling:
         """As if x's own amax were the whole history."""

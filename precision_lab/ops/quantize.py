@@ -65,9 +65,11 @@ class Quantized(Displayed):
 
     def totals_and_largest_scale(self) -> tuple[Any, Any]:
         """What a run keeps. On a GPU both stay there, since reading them would wait for the kernel."""
-        if self.values.is_cpu:
-            return np.array(self._totals.tolist()), self.scales.numpy().max()
-        return self._totals, self.scales.max()
+        totals, scales = self._totals, self.scales
+        if not isinstance(totals, np.ndarray):
+            return totals, scales.max()
+        largest = scales.item() if scales.numel() == 1 else scales.numpy().max()
+        return totals.copy(), largest  # a copy, since it is a view of every tile's totals
 
     @property
     def tensor_scale(self) -> float:

@@ -97,6 +97,7 @@ def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
     square = [bool(scheme.block and scheme.block[0] > 1) for scheme in (x, weight, dy)]
     qparams: dict[str, Code] = {}
     assert first
+    layout = first.scheme
     if isinstance(first, Delayed):
         kind = "DelayedScaling"
         keywords.update(
@@ -107,7 +108,7 @@ def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
         )
     elif choice.is_mx:
         kind, keywords["enable_2d_quantization"] = "MXFP8BlockScaling", square[1]
-    elif first.scheme.scale == "e4m3":
+    elif layout.scale == "e4m3":
         kind, rotated, random = (
             "NVFP4BlockScaling",
             recipe.wgrad.schemes[0].hadamard,
@@ -127,17 +128,17 @@ def nearest(choice: Choice) -> tuple[str, dict[str, Any], dict[str, Code]]:
             qparams[f"fp4_quant_{tensor}"] = call("recipes.QParams", **dict(zip(flags, row, strict=True)))
     else:
         kind, powers = (
-            "Float8BlockScaling" if first.scheme.block else "Float8CurrentScaling",
-            first.scheme.scale == "pow2",
+            "Float8BlockScaling" if layout.block else "Float8CurrentScaling",
+            layout.scale == "pow2",
         )
-        if first.scheme.block:
+        if layout.block:
             keywords["use_f32_scales"] = not powers
             for i, short in enumerate(("x", "w", "grad")):  # at most one tensor may have square blocks
                 keywords[f"{short}_block_scaling_dim"] = 2 if square[i] and not any(square[:i]) else 1
         else:
             keywords["use_power_2_scales"] = powers
         for name in OPERANDS:
-            split = bool(first.scheme.block or getattr(recipe, name).split_accumulator)
+            split = bool(layout.block or getattr(recipe, name).split_accumulator)
             keywords[f"fp8_gemm_{name}"] = call("recipes.MMParams", use_split_accumulator=split)
         for tensor, scheme in zip(TE_TENSORS, (x, weight, dy), strict=True):
             qparams[f"fp8_quant_{tensor}"] = call("recipes.QParams", power_2_scale=scheme.scale == "pow2")

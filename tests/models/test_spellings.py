@@ -271,6 +271,17 @@ def test_a_bf16_convolution_equals_autocast():
         assert_close([each.float() for each in results(layer, x, dy.bfloat16())], expected, 3e-4)
 
 
+@pytest.mark.parametrize("kind", ["einsum", "channels last"])
+def test_results_lie_as_torchs_do_so_that_dropout_draws_the_same(kind):
+    if kind == "einsum":
+        layer, x = Spelled(lambda x, w, _: torch.einsum("btk,nk->tnb", x, w)), torch.randn(2, 20, 64)
+    else:
+        layer, x = nn.Conv2d(4, 4, 3), torch.randn(2, 6, 6, 4).permute(0, 3, 1, 2)
+    model, exact = nn.Sequential(layer, nn.Dropout()), lab.recipe("fp32", convolutions=True)
+    summary = lab.compare(model, [x], [exact], lambda y, _: y.square().mean()).summary
+    assert summary.grad_error["fp32"] < 1e-5 and summary.coverage["fp32"] == 1
+
+
 def test_convolutions_are_opt_in_and_stored():
     recipe = lab.recipe("mxfp8", convolutions=True)
     assert lab.Recipe.from_json(recipe.to_json()) == recipe != lab.recipe("mxfp8")

@@ -51,7 +51,7 @@ def lower(
     if not (fits and have_one_dtype(x, weight, bias) and len(strides) == len(dilations) == len(pads) == axes):
         return None
 
-    dtype = x.dtype
+    dtype, memory_format = x.dtype, _memory_format(x, weight)
     x = source = x.float() if x.itemsize < 4 else x.view_as(x)  # the patches' gradients are added in float32
     if transposed:  # it is a plain convolution of the spread-out input with the mirrored kernel
         extras = _for_each_axis(output_padding, 0, axes)
@@ -76,10 +76,18 @@ def lower(
 
     def restore(y: torch.Tensor) -> torch.Tensor:
         y = y.view(groups, *positions, outputs // groups).movedim(0, -2).flatten(-2).movedim(-1, 1)
-        return (y if is_batched else y[0]).to(dtype).contiguous()
+        y = y.to(dtype).contiguous(memory_format=memory_format)
+        return y if is_batched else y[0]
 
     site = origin.sites[0] if origin.axis is None else origin.layer
     return Lowered(patches, matrices, bias, [Part(site)], restore, source)
+
+
+def _memory_format(x: torch.Tensor, weight: torch.Tensor) -> torch.memory_format:
+    """As in torch, the result is channels-last if an operand is."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
+    is_last = any(each.is_contiguous(memory_format=last) and not each.is_contiguous() for each in (x, weight))
+    return last if is_last else torch.contiguous_format
 
 
 def _spread(x: torch.Tensor, strides: list[int]) -> torch.Tensor:

@@ -22,6 +22,7 @@ class Equation(NamedTuple):
     addend: torch.Tensor | None = None
     beta: float = 1
     alpha: float = 1
+    text: str = ""  # of an einsum, whose result need not be contiguous
 
     def swapped(self) -> "Equation":
         return self._replace(operands=self.operands[::-1], labels=self.labels[::-1])
@@ -97,7 +98,7 @@ def parse_einsum(text: str, operands: Sequence[torch.Tensor]) -> tuple[list[Labe
 
 def einsum(text: str, a: torch.Tensor, b: torch.Tensor) -> Equation:
     labels, result = parse_einsum(text, (a, b))
-    return Equation((a, b), (labels[0], labels[-1]), result)
+    return Equation((a, b), (labels[0], labels[-1]), result, text=text)
 
 
 def einsum_in_pairs(text: str, operands: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -125,6 +126,15 @@ def _arranged(x: torch.Tensor, labels: Labels, *axes: Labels) -> torch.Tensor:
     x = x.permute([labels.index(label) for axis in axes for label in axis])
     sizes = iter(x.shape)
     return x.reshape([math.prod(next(sizes) for _ in axis) for axis in axes])
+
+
+def _laid_out_as_torch_would(y: torch.Tensor, equation: Equation) -> torch.Tensor:
+    """The layout decides which views work afterwards, and which elements a dropout drops."""
+    if not equation.text:
+        return y.contiguous()
+    shapes_alone = (torch.empty(x.shape, device="meta") for x in equation.operands)
+    order = torch.einsum(equation.text, *shapes_alone).dim_order()
+    return y.permute(order).contiguous().permute([order.index(axis) for axis in range(y.dim())])
 
 
 def _is_regular(equation: Equation) -> bool:
@@ -180,7 +190,7 @@ def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
         if expert_label in groups and expert_label not in equation.result:
             y = y.sum(labels.index(expert_label), dtype=y.dtype)
             labels.remove(expert_label)
-        y = y.permute([labels.index(label) for label in equation.result]).contiguous()
+        y = _laid_out_as_torch_would(y.permute([labels.index(label) for label in equation.result]), equation)
         if equation.alpha != 1:
             y = y * equation.alpha
         return y if addend is None or is_bias or not equation.beta else y.add(addend, alpha=equation.beta)

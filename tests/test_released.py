@@ -1,0 +1,56 @@
+"""What a release stored goes on opening, and gives the results that it gave."""
+
+import json
+
+import pytest
+import torch
+from conftest import REFERENCE, missing
+from torch import nn
+
+import precision_lab as lab
+
+
+@pytest.fixture
+def folder():
+    if not (path := REFERENCE.parent / "released" / "2ecc34d").exists():
+        missing("the released files are not in ../shared/released")
+    return path
+
+
+def test_released_files(folder):
+    expected = torch.load(folder / "expected.pt", weights_only=True)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 32)), expected["x"]
+    model.load_state_dict(expected["weights"])
+    with lab.emulate(model, lab.Recipe.from_json((folder / "recipe.json").read_bytes())):
+        under_recipe = model(x)
+    run, state = (
+        lab.emulate(model, lab.load_plan(folder / "plan.json")),
+        json.loads((folder / "run_state.json").read_bytes()),
+    )
+    run.load_state_dict(state)
+    assert run.state_dict() == state
+    with run:
+        resumed = model(x)
+    scaler = lab.DelayedScaler("e5m2", history=4, margin=1)
+    scaler.load_state_dict(json.loads((folder / "scaler_state.json").read_bytes()))
+    for name, got in (
+        ("under_recipe", under_recipe),
+        ("resumed", resumed),
+        ("scaled", scaler.quantize(x).values),
+    ):
+        assert (got - expected[name]).norm() < 1e-5 * expected[name].norm(), name
+    assert lab.read_log(folder / "training.jsonl").loss.notna().all()
+
+
+def test_scales_saved_under_a_shape_or_a_compiled_name_reach_their_weights():
+    scaler = lab.DelayedScaler()
+    scaler.record_amax(7)
+    scaler.update()
+    model = nn.ModuleDict({"mlp": nn.Module(), "head": nn.Linear(8, 8)})
+    model.mlp.experts = nn.Parameter(torch.randn(2, 16, 8))
+    model.forward = lambda x: (model.head(x), x @ model.mlp.experts[1].T)
+    saved = {name: {"x": scaler.state_dict()} for name in ("mlp.16x8", "_orig_mod.head")}
+    with lab.emulate(model, "fp8") as run:
+        run.load_state_dict({"version": 1, "steps": 1, "seed": 0, "scalers": saved})
+        model(torch.ones(1, 8))
+    assert run.table().query("tensor == 'x'").scale.tolist() == [7 / 448] * 2

@@ -1,0 +1,145 @@
+"""Each private call of torch that the library makes, so that a release which changes one fails here first."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from precision_lab.common import torch_private as private
+
+aten = torch.ops.aten
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, func, _, args=(), kwargs=None):
+        self.seen.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+def test_no_other_module_makes_a_private_call():
+    package = Path(private.__file__).parents[1]
+    # The others name torch's functions only in text: in a pickle, and in exported code.
+    paths = [
+        p
+        for p in package.rglob("*.py")
+        if not {p.stem, p.parent.name} & {"torch_private", "torch_file", "porting"}
+    ]
+    calls = {
+        call for p in paths for call in re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", p.read_text("utf-8"))
+    }
+    assert calls <= {"torch._scaled_mm"}  # a kernel, which the torch backend's own tests run
+
+
+def test_each_name_is_tested_here():
+    own = Path(__file__).read_text("utf-8")
+    source = Path(private.__file__).read_text("utf-8")
+    names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(| =)", source, re.MULTILINE)
+    assert [name for name in names if f"private.{name}" not in own] == ["Surround"]
+
+
+def test_function_modes_and_autocast_can_be_listed_and_suspended():
+    x = torch.ones(2, 2)
+    with Functions() as mode, torch.autocast("cpu"):
+        assert private.function_modes() == [mode]
+        with private.without_function_modes(), private.without_autocast():
+            assert (x @ x).dtype == torch.float32
+    assert "matmul" not in mode.seen and private.function_modes() == []
+
+
+def test_dispatch_modes_can_be_found_and_suspended():
+    class Ops(private.DispatchMode):
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            raise AssertionError
+
+    with Ops() as mode:
+        assert private.dispatch_mode() is mode
+        with private.without_dispatch_modes():
+            assert torch.ones(2).sum() == 2 and private.dispatch_mode() is None
+
+
+def test_a_functions_body_runs_under_a_mode():
+    x = torch.ones(2, 2)
+    with Functions() as mode:
+        result = private.body_of(functional.normalize)(x, p=1)
+    assert "normalize" not in mode.seen and "norm" in mode.seen and torch.equal(result, x / 2)
+
+
+def test_operators():
+    x = torch.ones(2, 2)
+    assert private.operator_name(aten.mm.default) == private.operator_name(aten.mm) == "aten::mm"
+    assert private.operator_name(torch.mm) is None and isinstance(aten.mm.default, private.Operator)
+    assert [argument.name for argument in private.schema_of(aten.mm.default).arguments] == ["self", "mat2"]
+    assert private.has_kernel(aten.mm.default, "CPU") and not private.has_kernel(aten.einsum.default, "CPU")
+    assert torch.equal(private.run_decomposed(aten.linear.default, x, x), 2 * x)
+
+
+def test_transforms_are_noticed():
+    seen = []
+    torch.vmap(lambda x: seen.append((private.under_func_transform(), private.has_storage(x))) or x)(
+        torch.ones(2)
+    )
+    assert seen == [(True, False)] and not private.under_func_transform()
+
+
+def test_tensors():
+    x = torch.ones(4, requires_grad=True) * 1
+    view, before = x.view(2, 2), private.version_of(x)
+    assert private.base_of(view) is x and private.base_of(private.as_no_view(view)) is None
+    assert private.storage_address(view) == private.storage_address(x) != private.storage_address(x + 1)
+    assert private.as_no_view(view).requires_grad and private.version_of(x.add_(1)) == before + 1
+
+
+def test_modules():
+    norm = nn.BatchNorm1d(2)
+    assert private.own_parameters(norm)["weight"] is norm.weight
+    assert private.own_buffers(norm)["running_mean"] is norm.running_mean
+    shared = private.shared_with_replicas(norm)
+    assert shared is private.shared_with_replicas(norm._replicate_for_data_parallel())
+    assert shared is not private.shared_with_replicas(nn.BatchNorm1d(2))
+
+
+def test_the_backward_pass_and_its_nodes():
+    def hook(*_):
+        seen.append((private.backward_pass() is not None, private.running_node_number()))
+        private.after_backward(lambda: seen.append(float(x.grad)))
+
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x * 3
+    number = private.last_node_number()
+    y.grad_fn.register_prehook(hook)
+    y.backward()
+    assert seen == [(True, number), 3] and private.backward_pass() is private.running_node_number() is None
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_can_be_surrounded(reentrant):
+    @contextmanager
+    def surround():
+        events.append("before")
+        try:
+            yield
+        finally:
+            events.append("after")
+
+    def region(x):
+        events.append("ran")
+        if len(events) == 1:
+            (found,) = *private.enclosing_functions(), *private.enclosing_checkpoints()
+            private.surround_recomputation(found, surround)
+        return x.sin()
+
+    events = []
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert events == ["ran", "before", "ran", "after"]
+    with torch.autograd.graph.save_on_cpu():
+        assert list(private.enclosing_checkpoints()) == [None] == list(private.enclosing_checkpoints())

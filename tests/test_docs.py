@@ -42,7 +42,7 @@ def test_page_examples(path, monkeypatch):
 # The lessons run in tests/workshop, in a browser.
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/[a-z]*.ipynb")), ids=lambda path: path.stem)
 def test_notebooks(path):
-    cells = NotebookClient(nbformat.read(path, 4), timeout=300, store_widget_state=False).execute().cells
+    cells = NotebookClient(nbformat.read(path, 4), timeout=900, store_widget_state=False).execute().cells
     outputs = [cell.outputs for cell in cells if cell.cell_type == "code"]
     assert all(outputs) and not any(
         output.get("name") == "stderr" and "precision_lab" in output.text

@@ -80,7 +80,7 @@ class Comparison(Displayed):
             names_by_omissions.setdefault("; ".join(run.work.omissions()), []).append(name)
         for omissions, names in names_by_omissions.items():
             if omissions:
-                whose = f" under {', '.join(names)}" if len(names_by_omissions) > 1 else ""
+                whose = f" under {' and '.join(map(repr, names))}" if len(names_by_omissions) > 1 else ""
                 yield f"Left out{whose}, as a share of the matrix FLOPs: {omissions}."
 
     def _title(self) -> str:

@@ -149,10 +149,8 @@ class Emulation(Run, Displayed):
         last = self.entries.rows(first_step=max(self.steps - 1, 0))
         sites = {row["layer"] for row in last}
         experts = sum(self.layers.stack_of(site) != site for site in sites)
-        yield (
-            "last step",
-            f"{len(sites) - experts:,} layers" + (f" and {experts:,} experts' matrices" if experts else ""),
-        )
+        counts = {"layers": len(sites) - experts, "matrices of experts": experts}
+        yield "last step", " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "no layer"
         for row in sorted(last, key=lambda row: -row["rel_error"])[:3]:
             if row["rel_error"]:
                 where = f"{row['tensor']} in {row['product']} of {row['layer'] or 'the model'}"

@@ -34,10 +34,14 @@ class Subject:
         if not any(p.requires_grad for p in model.parameters()):
             raise ValueError("No parameter of the model requires a gradient. Call model.requires_grad_().")
         widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
-        values = sum(p.numel() for p in model.parameters() if p.is_cpu)
-        require_memory(
-            "Two sets of this model's gradients" + " and a copy in float32" * widen, 4 * values * (2 + widen)
+        on_cpu = [p for p in model.parameters() if p.is_cpu]
+        what, values = (
+            "Two sets of this model's gradients",
+            2 * sum(p.numel() for p in on_cpu if p.requires_grad),
         )
+        if widen:
+            what, values = f"{what} and a copy in float32", values + sum(p.numel() for p in on_cpu)
+        require_memory(what, 4 * values)
         return cls(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
 
     @contextmanager

@@ -141,9 +141,9 @@ def search(
     gradient_weight: float = 0.2,
     progress: Callable[[int, int], object] | None = None,
 ) -> Search:
-    """The candidate for each linear layer that keeps the model closest to float32 within a budget.
+    """The candidate for each layer that keeps the model closest to float32 within a budget.
 
-    `budget` is the share of linear FLOPs to run in the narrowest candidate, or one of {"share": ...},
+    `budget` is the share of the covered FLOPs to run in the narrowest candidate, or one of {"share": ...},
     {"time": ...} (estimated matmul time against bf16), {"kl": ...} and {"loss_gap": ...}. Batches and
     `loss_fn` are as for `compare`. Without `held_out`, the last quarter of the batches verifies the plan.
 

@@ -93,7 +93,7 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
         with routing:
             uses, loss, logits = _capture(subject, batch, Capture(layers, convolutions))
         if not uses:
-            raise ValueError("The model ran no linear layer, so there is nothing to choose.")
+            raise ValueError("The model ran no product with a weight, so there is nothing to choose.")
         if not loss.isfinite():
             raise ValueError(
                 f"The model's own loss is {loss.item()} on batch {seed}, so nothing can be compared."

@@ -20,7 +20,10 @@ def _dequantised_product(contraction: Contraction) -> torch.Tensor:
     if format == FP32:
         buffer = contraction.buffer
         total = fp32_matmul(a, b, buffer if buffer is not None and buffer.dtype == torch.float32 else None)
-        return total if c is None else total.add_(c.float())
+        if c is None:
+            return total
+        # Selective checkpointing keeps what `mm` returns, so only the buffer may be changed in place.
+        return total.add_(c.float()) if total is buffer else total + c.float()
     total = a.new_zeros(contraction.shape)
     if c is not None:
         total.copy_(cast(c, format))

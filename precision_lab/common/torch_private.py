@@ -70,6 +70,11 @@ def under_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_compiled_function() -> bool:
+    """Also true in the parts of one that `torch.compile` has left to Python."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
 # Tensors and modules
 
 
@@ -92,6 +97,11 @@ def has_storage(x: torch.Tensor) -> bool:
 
 def storage_address(x: torch.Tensor) -> int:
     return int(x.untyped_storage()._cdata)
+
+
+def local_shard(x: Any) -> torch.Tensor:
+    """The tensor that a DTensor's `to_local` returns views of."""
+    return x._local_tensor
 
 
 def own_parameters(module: nn.Module) -> Any:

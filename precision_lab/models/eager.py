@@ -7,12 +7,19 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from ..common import torch_private
+from ..common.errors import Unsupported
+
 
 class Shared:
     """A change to the whole process, which `make(undo)` makes for the first user and the last one undoes."""
 
     def __init__(self, make: Callable[[ExitStack], None]) -> None:
         self._make, self._users, self._undo, self._lock = make, 0, ExitStack(), threading.RLock()
+
+    @property
+    def is_held(self) -> bool:
+        return self._users > 0
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -32,6 +39,10 @@ class Shared:
 
 
 def _force_eager(undo: ExitStack) -> None:
+    if torch_private.in_compiled_function():
+        raise Unsupported(
+            "A run cannot start inside a compiled function. Put the `with` block around the call."
+        )
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     # The warning is about hooks such as the tracer's, which expect the extra call that it describes.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")

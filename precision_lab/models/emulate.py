@@ -14,12 +14,13 @@ from ..common.errors import Unsupported
 from ..kernels.recycling import keep_recycling
 from ..ops.inputs import cast_inputs, map_tensors
 from ..recipes import Recipe
-from .coverage import require_reachable, require_reached
+from .coverage import Coverage
 from .layers import Layers
 from .lowering.lowered import Lowered, Part
 from .origins import Origin
-from .plan import PlanLike
+from .plan import Plan, PlanLike
 from .product import Call, RecipeProduct, rounded
+from .reach import require_reachable, require_reached
 from .run import Run
 from .shards import stream_of
 from .tracer import Tracer
@@ -56,12 +57,18 @@ class Emulation(Run, Displayed):
     def __init__(self, model: nn.Module, plan: PlanLike, **settings: Any) -> None:
         super().__init__(Layers(model), plan, **settings)
         require_reachable(self.plan, self.layers)
-        self._tracer = Tracer(self.layers, self)
-        self.work = self._tracer.coverage
+        self.work = Coverage()
+        self._tracer = Tracer(self.layers, self, self.work)
         self._undo, self._recycler, self._reached_all = ExitStack(), keep_recycling(), False
 
     def __enter__(self) -> "Emulation":
-        modules = set(self.layers.name_of)
+        modules = set(self.layers.model.modules())
+        if modules != self.layers.name_of.keys():  # the model has been edited since
+            self.layers = Layers(self.layers.model)
+            self.plan, self._tracer = (
+                Plan(self.plan.recipes, self.layers),
+                Tracer(self.layers, self, self.work),
+            )
         if not modules.isdisjoint(_emulated):
             raise RuntimeError("This model is already being emulated. Give one emulate a plan instead.")
         with ExitStack() as undo:
@@ -91,10 +98,7 @@ class Emulation(Run, Displayed):
     def prepare(
         self, product: Lowered, origin: Origin, training: bool, recomputed: bool
     ) -> list[tuple[Part, Call | None]]:
-        if origin.axis is None and {self.plan[layer] for layer in origin.fused} - {
-            None,
-            self.plan[origin.layer],
-        }:
+        if origin.axis is None and len({self.plan[layer] for layer in origin.fused}) > 1:
             raise ValueError(
                 f"{', '.join(origin.fused)} are multiplied as one matrix, so they need one recipe."
             )

@@ -10,9 +10,11 @@ from torch import nn
 
 from ..common import torch_private
 from .layers import Layers, is_matrix, joined, layer_name
+from .shards import is_sharded, local_share
 
 # These take only a dtype or a shape from their other tensor.
 _READS_ONLY_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+_COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 
 
 class Origin(NamedTuple):
@@ -28,9 +30,14 @@ class Origin(NamedTuple):
     def of_matrix(cls, layer: str, size: int) -> "Origin":
         return cls(layer, size, (layer,))
 
+    @property
+    def name(self) -> str:
+        """Of the tensor as a whole."""
+        return self.sites[0] if self.axis is None else self.layer
+
     def numbered(self, count: int) -> tuple[str, ...]:
         """Names for the matrices of a tensor that has no axis of known experts."""
-        return tuple(joined(self.sites[0] if self.axis is None else self.layer, str(i)) for i in range(count))
+        return tuple(joined(self.name, str(i)) for i in range(count))
 
 
 CONSTANT = Origin("", 0, ())
@@ -50,15 +57,19 @@ class Origins:
     def __init__(self, layers: Layers, running: Callable[[], list[tuple[str, nn.Module]]]) -> None:
         self._layers, self._running = layers, running
         self._known: dict[int, Origin] = {}  # by the tensor's id
-        self._held: dict[int, Any] = {}  # each parameter, or a weak reference that forgets any other tensor
-        self._own: dict[str, dict[str, Origin]] = {}  # by module and parameter
-        self._strangers: dict[int, torch.Tensor] = {}  # other models' parameters
+        self._references: dict[int, weakref.ref[torch.Tensor]] = {}  # each forgets its tensor as that dies
+        self._strangers: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.used: set[str] = set()  # the layers whose weights have met an activation
-        for name, module in layers.modules.items():
-            self._own[name] = {
-                own: self._of_parameter(joined(name, own), parameter)
-                for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-            }
+        self._own: dict[str, dict[str, Origin]] = {name: {} for name in layers.modules}  # by parameter
+        multiplied: dict[torch.Tensor, Origin] = {}
+        # An embedding multiplies nothing, so a weight that it shares with a head goes by the head's name.
+        for name, module in sorted(
+            layers.modules.items(), key=lambda pair: isinstance(pair[1], nn.Embedding)
+        ):
+            for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                origin = self._of_parameter(joined(name, own), parameter)
+                first = multiplied.setdefault(parameter, origin)
+                self._own[name][own] = first if isinstance(module, nn.Embedding) else origin
 
     def _of_parameter(self, name: str, parameter: torch.Tensor) -> Origin:
         layer = layer_name(name)
@@ -76,6 +87,9 @@ class Origins:
             # A replica and FSDP keep plain tensors as attributes.
             if (x := parameters[own] if own in parameters else vars(module).get(own)) is not None:
                 self._remember(x, origin)
+                if origin.size and is_sharded(x):  # expert parallelism multiplies `to_local()`
+                    local = origin._replace(sites=local_share(origin.sites, x))
+                    self._remember(torch_private.local_shard(x), local)
         for buffer in torch_private.own_buffers(module).values():
             if buffer is not None:
                 self._remember(buffer, CONSTANT)
@@ -92,20 +106,18 @@ class Origins:
 
     def forget_all(self) -> None:
         self._known.clear()
-        self._held.clear()
+        self._references.clear()
         self._strangers.clear()
 
     def _remember(self, x: torch.Tensor, origin: Origin) -> None:
         key = id(x)
-        if key not in self._known:  # torch cannot swap a parameter that has a weak reference
-            self._held[key] = (
-                x if isinstance(x, nn.Parameter) else weakref.ref(x, lambda _: self._forget(key))
-            )
+        if key not in self._known:
+            self._references[key] = weakref.ref(x, lambda _: self._forget(key))
         self._known[key] = origin
 
     def _forget(self, key: int) -> None:
         self._known.pop(key, None)
-        self._held.pop(key, None)
+        self._references.pop(key, None)
 
     def adopt_within(self, name: str, module: nn.Module) -> None:
         for path, inner in reversed(list(module.named_modules(prefix=name))):
@@ -140,14 +152,21 @@ class Origins:
         is_sequence = type(result) in (list, tuple)
         results = list(tensors_in(result if is_sequence else (args[0] if result is None else result,)))
         name = getattr(function, "__name__", "").partition(".")[0]
-        if (
-            not results
-            or name.startswith("new_")
-            or (name == "__get__" and "grad" in function.__self__.__name__)
-        ):
+        if not results or name.startswith("new_"):
+            return
+        if name == "__get__" and "grad" in function.__self__.__name__:
+            if result is not None:
+                self._remember(result, CONSTANT)
             return
         with torch_private.without_function_modes():
             self._follow(name, args, kwargs, results)
+
+    def follow_product(self, operands: list[torch.Tensor], result: Any) -> None:
+        """A product of weights alone is no weight, but adding it to one leaves a weight, as in LoRA."""
+        found = [self.find(x) for x in operands]
+        self.used.update(origin.layer for origin in found if origin)
+        if all(found) and isinstance(result, torch.Tensor) and not any(result is x for x in operands):
+            self._remember(result, CONSTANT)
 
     def _follow(
         self, name: str, args: Sequence[Any], kwargs: dict[str, Any], results: list[torch.Tensor]
@@ -157,7 +176,9 @@ class Origins:
         if not found:
             return
         source, origin = max(found, key=lambda pair: pair[1].size)
-        if chosen := _gathered(name, args, origin):
+        if _has_repeats(origin) and name not in _COPIES and results[0] is source:  # changed in place
+            self._forget(id(source))
+        elif chosen := _gathered(name, args, origin):
             self._remember(results[0], origin._replace(sites=chosen))
         elif sum(x.dim() > 0 for x in given) > sum(x.dim() > 0 for x, _ in found):  # an activation took part
             self.used.update(each.layer for _, each in found)
@@ -165,12 +186,19 @@ class Origins:
                 self._forget(id(results[0]))
         elif name in ("cat", "concat", "stack") and all(each.size for _, each in found):
             self._remember(results[0], _joined(name, [each for _, each in found], results[0], args, kwargs))
+        elif name not in _COPIES and _has_repeats(origin) and not _shares_memory(source, results[0]):
+            # The copies of one expert now differ, so they are its weight no longer.
+            self.used.update(each.layer for _, each in found)
         else:
             for result in results:
                 if not any(result is x for x, _ in found):
                     self._remember(
                         result, CONSTANT if name.endswith("_like") else _derived(origin, source, result)
                     )
+
+
+def _has_repeats(origin: Origin) -> bool:
+    return len(set(origin.sites)) < len(origin.sites)
 
 
 def _gathered(name: str, args: Sequence[Any], origin: Origin) -> tuple[str, ...]:
@@ -205,16 +233,28 @@ def _derived(origin: Origin, source: torch.Tensor, result: torch.Tensor) -> Orig
         start = int(result.storage_offset()) - int(source.storage_offset())
         if origin.axis is not None:
             return _experts_in_view(origin, source.stride(origin.axis), start, result)
-        if source.numel() == origin.size > result.numel() == _span(result) > 0:
-            # Whole rows, such as Q, K or V of a packed projection, are numbered in equal parts.
-            unit = math.gcd(start, result.numel(), origin.size)
-            first, last = start // unit, (start + result.numel()) // unit - 1
-            part = str(first) if first == last else f"{first}-{last}"
+        if source.numel() == origin.size > result.numel() > 0 and (part := _part(source, start, result)):
             return origin._replace(sites=(joined(origin.layer, part),))
     axis = origin.axis
     if axis is None or (result.dim() == source.dim() and result.shape[axis] == source.shape[axis]):
         return origin
     return origin._replace(sites=(origin.layer,), axis=None)
+
+
+def _part(matrix: torch.Tensor, start: int, view: torch.Tensor) -> str:
+    """Whole rows or columns, such as Q, K or V of a packed projection, numbered in equal parts."""
+    if _span(view) == view.numel():
+        length, total = view.numel(), matrix.numel()
+    elif view.dim() == matrix.dim() == 2 and view.stride() == matrix.stride():
+        axis = int(matrix.stride(1) == 1)
+        length, total = view.shape[axis], matrix.shape[axis]
+        if view.shape[1 - axis] != matrix.shape[1 - axis]:
+            return ""
+    else:
+        return ""
+    unit = math.gcd(start, length, total)
+    first, last = start // unit, (start + length) // unit - 1
+    return str(first) if first == last else f"{first}-{last}"
 
 
 def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

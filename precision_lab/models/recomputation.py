@@ -39,6 +39,7 @@ class Recomputations:
     def __init__(self, activated: Callable[[], AbstractContextManager[Any]]) -> None:
         self._activated = activated
         self._journals: WeakKeyDictionary[Any, Journal] = WeakKeyDictionary()
+        self._orientations: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
         self._thread = threading.local()
         self.has_unknown_regions = False  # whether something that keeps no journal may recompute a product
 
@@ -56,6 +57,17 @@ class Recomputations:
                 torch_private.surround_recomputation(region, partial(self._replaying, self._journals[region]))
             key, entry = _described(name, tensors, decision)
             self._journals[region].setdefault(key, []).append(entry)
+
+    def is_hand_written_dgrad(self, site: str, weight: torch.Tensor) -> bool:
+        """Whether a custom function multiplies a weight the other way round from how it first did.
+
+        A fused loss computes dy·W in its forward pass, and that is no fprop.
+        """
+        context = next(torch_private.enclosing_functions(), None)
+        if context is None or "Checkpoint" in type(context).__name__:
+            return False
+        is_row_major = weight.stride(-1) == 1
+        return self._orientations.setdefault(context, {}).setdefault(site, is_row_major) != is_row_major
 
     def recall(self, name: str, tensors: list[torch.Tensor]) -> Any:
         """What the forward pass decided for this product, or None if it ran no such product."""

@@ -30,6 +30,16 @@ def whole(x: Any) -> torch.Tensor:
     return x.wait() if _is_in_flight(x) else x.as_subclass(torch.Tensor)
 
 
+def local_share(experts: tuple[str, ...], stack: Any) -> tuple[str, ...]:
+    """The experts of a sharded stack that this rank holds."""
+    if len(experts) > 1 and (coordinates := stack.device_mesh.get_coordinate()):
+        for placement, at, ranks in zip(stack.placements, coordinates, stack.device_mesh.shape, strict=True):
+            if placement.is_shard(0):
+                each = -(-len(experts) // ranks)
+                experts = experts[at * each : (at + 1) * each]
+    return experts
+
+
 def stream_of(weight: Any) -> int:
     """The rank whose random bits this process draws. Those that share a weight draw the same."""
     if is_sharded(weight):

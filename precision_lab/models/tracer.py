@@ -1,7 +1,6 @@
 """Finds a model's matrix products as they run, and hands those with a weight to a handler."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -11,27 +10,23 @@ from torch.overrides import TorchFunctionMode
 
 from ..common import torch_private
 from ..common.errors import Unsupported
-from ..common.module_stack import Leave, ModuleStack
 from .coverage import Coverage
 from .eager import Shared, running_eagerly
 from .layers import Layers, joined
 from .lowering.lowered import Lowered
 from .lowering.matmul import einsum_in_pairs
 from .lowering.table import Op, estimated_flops, op_of, steps_of
-from .origins import Origin, Origins, tensors_in
+from .origins import Origin, tensors_in
 from .recomputation import Recomputations
 from .shards import holds_values
+from .steps import Clock, Steps
 
 
-class Handler(Protocol):
+class Handler(Clock, Protocol):
     """What is done with the products."""
 
     def install(self, undo: ExitStack) -> None:
         """Makes whatever change to the model is needed while it is traced."""
-
-    def begin_step(self) -> None: ...
-
-    def end_step(self, training: bool) -> None: ...
 
     def during_backward(self) -> AbstractContextManager[Any]: ...
 
@@ -50,20 +45,12 @@ class Decision(NamedTuple):
 
 
 class Tracer(TorchFunctionMode):
-    """Each outermost call of the model, or of a module in it, is a step. Calls that overlap share one."""
-
-    def __init__(self, layers: Layers, handler: Handler) -> None:
+    def __init__(self, layers: Layers, handler: Handler, coverage: Coverage) -> None:
         super().__init__()
-        self.coverage, self._layers, self._handler = Coverage(), layers, handler
-        self._names = {id(torch_private.shared_with_replicas(m)): name for m, name in layers.name_of.items()}
-        self._stack = ModuleStack(self._entering)
-        self._origins = Origins(layers, self._running)
+        self._layers, self._handler, self._coverage = layers, handler, coverage
         self._recomputations = Recomputations(self._recomputing)
-        self._installed = Shared(self._install)
-        self._lock, self._threads_in_step, self._training = threading.RLock(), 0, False
-        self._expected: dict[
-            str, int
-        ] = {}  # the estimated FLOPs of the weights whose modules ran in this step
+        self._steps = Steps(layers, handler, coverage, self._recomputations, self._on_this_thread)
+        self._origins, self._installed = self._steps.origins, Shared(self._install)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -73,7 +60,7 @@ class Tracer(TorchFunctionMode):
     def _install(self, undo: ExitStack) -> None:
         undo.callback(self._origins.forget_all)
         self._origins.adopt_all()
-        self._stack.install(undo)
+        self._steps.stack.install(undo)
         self._handler.install(undo)
 
     def _on_this_thread(self) -> AbstractContextManager[Any]:
@@ -83,72 +70,6 @@ class Tracer(TorchFunctionMode):
     def _recomputing(self) -> Iterator[None]:
         with self.active(), self._handler.during_backward():
             yield
-
-    def _running(self) -> list[tuple[str, nn.Module]]:
-        return [(each.name, each.module) for each in self._stack.running() if each.name is not None]
-
-    # Modules
-
-    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[str | None, Leave | None]:
-        name = self._names.get(id(torch_private.shared_with_replicas(module)))
-        if name is None:
-            return None, None
-        with torch_private.without_function_modes():
-            self._origins.adopt(name, module)
-            if self._recomputations.is_replaying:
-                return name, None
-            recomputing = torch_private.backward_pass() is not None
-            if not recomputing:
-                self.coverage.modules_run.add(name)
-                self._expect_weights(name, module, args)
-        outermost, scripted = not self._running(), isinstance(module, torch.jit.ScriptModule)
-        if not outermost and not scripted:
-            return name, None
-        with ExitStack() as undo:
-            if outermost and (not recomputing or self._recomputations.has_unknown_regions):
-                undo.enter_context(self._on_this_thread())
-            if outermost and not recomputing:
-                self._begin_step()
-                undo.callback(self._end_step)
-            if scripted and not recomputing:  # its ops can be seen only below autograd, too late to replace
-                from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
-
-                counter = FlopCounterMode(display=False)
-                undo.callback(lambda: self._leave_out(name, "TorchScript", counter.get_total_flops()))
-                undo.enter_context(torch_private.without_function_modes())
-                undo.enter_context(counter)
-            return name, undo.pop_all().close
-
-    def _begin_step(self) -> None:
-        with self._lock:
-            self._threads_in_step += 1
-            if self._threads_in_step == 1:
-                self._training = _is_training()
-                self._handler.begin_step()
-
-    def _end_step(self) -> None:
-        with self._lock:
-            self._threads_in_step -= 1
-            if not self._threads_in_step:
-                for layer in self._expected.keys() - self._origins.used:
-                    self._leave_out(layer, "unseen code", self._expected[layer])
-                self._expected.clear()
-                self._origins.used.clear()
-                self._handler.end_step(self._training)
-
-    def _expect_weights(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """A weight that fits its module's input and meets no torch function went into a kernel of its own."""
-        if args and isinstance(args[0], torch.Tensor) and not isinstance(module, torch.jit.ScriptModule):
-            for weight, origin in self._origins.weights_of(name, module):
-                self._expected[origin.layer] = self._expected.get(origin.layer, 0) + estimated_flops(
-                    args[0], weight
-                )
-
-    def _leave_out(self, layer: str, op: str, flops: int) -> None:
-        if flops:
-            self.coverage.left_out[layer, op] += flops
-
-    # Functions
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -163,42 +84,69 @@ class Tracer(TorchFunctionMode):
         self._origins.follow(func, args, kwargs, result)
         return result
 
-    def _product(
-        self, op: Op, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        arguments = op.arguments(args, kwargs)
+    def _product(self, op: Op, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         replaying = self._recomputations.is_replaying
         recomputed = replaying or torch_private.backward_pass() is not None
-        if op.name == "einsum" and len(arguments) > 3 and (self._running() or recomputed):
+        is_plain_backward = recomputed and not replaying and not self._recomputations.has_unknown_regions
+        if is_plain_backward or not self._installed.is_held:  # a thread can outlive the block
+            return func(*args, **kwargs)
+        arguments, place = op.arguments(args, kwargs), self._steps.place()
+        if op.name == "einsum" and len(arguments) > 3 and (place is not None or recomputed):
             with self:
                 return einsum_in_pairs(arguments[0], arguments[1:])
-        if not replaying and recomputed and not self._recomputations.has_unknown_regions:
-            return func(*args, **kwargs)
         with torch_private.without_function_modes():
             tensors = list(tensors_in(arguments))
             recalled = self._recomputations.recall(op.name, tensors) if replaying else None
-            decision = recalled or (Decision() if replaying else self._find_weight(op, arguments))
-            if product := self._lowered(op, decision, arguments, tensors, kwargs):
-                assert decision.origin
-                if recalled is None:
-                    training = self._training if self._threads_in_step else _is_training()
-                    prepared = self._handler.prepare(product, decision.origin, training, recomputed)
-                    decision = decision._replace(prepared=prepared)
+            if replaying:
+                decision, product = recalled or Decision(), None
+                if decision.prepared is not None and op.lower:
+                    product = op.lower(decision.origin, decision.position, *arguments)
+            else:
+                decision, product = self._decide(op, arguments, kwargs, place, recomputed)
             self._recomputations.record(op.name, tensors, decision)
             if product:
                 result = product.restore(self._handler.multiply(product, decision.prepared, recomputed))
                 result = torch_private.as_no_view(result)  # as torch's results are, which FSDP2 relies on
                 if not recomputed:
-                    self._count(op, decision, product, op.flops(result, *arguments))
-                return (
-                    result if kwargs.get("out") is None else kwargs["out"].resize_(result.shape).copy_(result)
-                )
+                    self._count(op, product, op.flops(result, *arguments))
+                out = kwargs.get("out")
+                return result if out is None else out.resize_(result.shape).copy_(result)
         result = func(*args, **kwargs)
-        self._origins.follow(func, args, kwargs, result)
-        if not recomputed or (replaying and recalled is None):  # the second is a hand-written backward
-            with torch_private.without_function_modes():
-                self._count_left_out(op, decision, arguments, tensors, result)
+        with torch_private.without_function_modes():
+            self._origins.follow_product(tensors, result)
+            if replaying and recalled is None:  # a hand-written backward
+                self._count_left_out(op, arguments, result, place or "")
+            elif not recomputed and (where := decision.origin.name if decision.origin else place) is not None:
+                self._count_left_out(op, arguments, result, where)
         return result
+
+    def _decide(
+        self, op: Op, arguments: list[Any], kwargs: dict[str, Any], place: str | None, recomputed: bool
+    ) -> tuple[Decision, Lowered | None]:
+        decision = self._find_weight(op, arguments)
+        origin, tensors = decision.origin, list(tensors_in(arguments))
+        # Outside the model's own code, a matmul with a weight may be an optimiser's or a regulariser's.
+        if origin is None or op.lower is None or (place is None and not op.always_has_weight):
+            return decision, None
+        self._origins.used.update(origin.fused or (origin.layer,))
+        if origin.sites != (origin.layer,):
+            self._coverage.stacks_run.add(origin.layer)
+        if not any(self._handler.takes(site, op.is_convolution) for site in origin.sites + origin.fused):
+            return decision, None
+        _require_followable(origin, tensors)
+        is_usual = all(key == "out" or key in op.parameters for key in kwargs) and all(
+            map(holds_values, tensors)
+        )
+        if not is_usual or not arguments[decision.position].is_floating_point():
+            return decision, None
+        product = op.lower(origin, decision.position, *arguments)
+        if product is None or self._recomputations.is_hand_written_dgrad(origin.name, product.weight):
+            return decision, None
+        self._coverage.reachable.update(origin.fused or (origin.name,))
+        if not product.x.numel() or not product.weight.numel():
+            return decision, None
+        prepared = self._handler.prepare(product, origin, self._steps.training, recomputed)
+        return decision._replace(prepared=prepared), product
 
     def _find_weight(self, op: Op, arguments: list[Any]) -> Decision:
         if len(arguments) != len(op.parameters) or not op.weights:
@@ -207,94 +155,54 @@ class Tracer(TorchFunctionMode):
             return Decision()
         found = {position: self._origins.find(arguments[position]) for position in op.weights}
         weights = [position for position, origin in found.items() if origin and origin.size]
-        if not op.always_has_weight:  # with no activation in it, a product only prepares a weight
-            return (
-                Decision(weights[0], found[weights[0]]) if weights and None in found.values() else Decision()
-            )
-        if weights:
+        if weights and (op.always_has_weight or None in found.values()):
             return Decision(weights[-1], found[weights[-1]])
-        position, stack = op.weights[-1], self._stack.running()
-        weight = arguments[position]
+        if op.always_has_weight:
+            return Decision(op.weights[-1], self._name_unknown_weight(arguments[op.weights[-1]]))
+        return Decision()  # two activations, or two weights that are combined before they are used
+
+    def _name_unknown_weight(self, weight: torch.Tensor) -> Origin | None:
+        stack = self._steps.stack.running()
         if not stack or stack[-1].name is None or weight.dim() < 2:
-            return Decision()
+            return None
         name, module = stack[-1].name, stack[-1].module
-        self._origins.adopt_within(name, module)
+        self._origins.adopt_within(name, module)  # a replica's children may not have run yet
         if (origin := self._origins.find(weight)) and origin.size:
-            return Decision(position, origin)
+            return origin
         if isinstance(weight, nn.Parameter):  # it is another model's
-            return Decision()
-        is_own = (
+            return None
+        if (
             name in self._layers.weights
             or isinstance(module, nn.Linear)
             or vars(module).get("weight") is weight
-        )
-        layer = name if is_own else joined(name, "x".join(map(str, weight.shape[-2:])))
-        return Decision(position, Origin.of_matrix(layer, weight.numel()))
-
-    def _lowered(
-        self,
-        op: Op,
-        decision: Decision,
-        arguments: list[Any],
-        tensors: list[torch.Tensor],
-        kwargs: dict[str, Any],
-    ) -> Lowered | None:
-        origin = decision.origin
-        if origin is None or op.lower is None:
-            return None
-        self._origins.used.update(origin.fused or (origin.layer,))
-        if not any(self._handler.takes(site, op.is_convolution) for site in origin.sites + origin.fused):
-            self.coverage.stacks_run.add(origin.layer)
-            return None
-        if torch_private.under_func_transform():
-            raise Unsupported(
-                f"{origin.layer!r} ran under a transform of torch.func, such as vmap or grad, which a recipe "
-                "cannot follow. Use a batch axis and torch.autograd instead."
-            )
-        if any(x.is_nested for x in tensors):
-            raise Unsupported(f"{origin.layer!r} was given a nested tensor. Pad it, with to_padded_tensor.")
-        known_keywords = all(key == "out" or key in op.parameters for key in kwargs)
-        if not (
-            known_keywords
-            and arguments[decision.position].is_floating_point()
-            and all(map(holds_values, tensors))
         ):
-            return None
-        product = op.lower(origin, decision.position, *arguments)
-        if product is not None:
-            self.coverage.stacks_run.add(origin.layer)
-        return product if product is not None and product.x.numel() and product.weight.numel() else None
+            return Origin.of_matrix(name, weight.numel())
+        return Origin.of_matrix(joined(name, "x".join(map(str, weight.shape[-2:]))), weight.numel())
 
-    def _count(self, op: Op, decision: Decision, product: Lowered, flops: int) -> None:
-        assert decision.origin
-        self.coverage.fused.update(decision.origin.fused)
+    def _count(self, op: Op, product: Lowered, flops: int) -> None:
         for part in product.parts:
-            counts = (
-                self.coverage.covered
-                if self._handler.takes(part.site, op.is_convolution)
-                else self.coverage.left_out
-            )
-            counts[part.site, op.name] += flops * product.tokens(part) // max(product.x.shape[-2], 1)
+            share = flops * product.tokens(part) // product.x.shape[-2]
+            if self._handler.takes(part.site, op.is_convolution):
+                self._coverage.covered[part.site, op.name] += share
+            else:
+                self._coverage.leave_out(part.site, op.name, share)
 
-    def _count_left_out(
-        self, op: Op, decision: Decision, arguments: list[Any], tensors: list[torch.Tensor], result: Any
-    ) -> None:
-        running = self._running()
-        if not running and decision.origin is None and not self._recomputations.is_replaying:
-            return
-        layer = running[-1][0] if running else ""
-        if origin := decision.origin:
-            layer = origin.sites[0] if origin.axis is None else origin.layer
+    def _count_left_out(self, op: Op, arguments: list[Any], result: Any, where: str) -> None:
         flops = op.flops(result, *arguments)
         if "::" in op.name:  # another library's operator
+            tensors = list(tensors_in(arguments))
             weights = [x for x in tensors if isinstance(x, nn.Parameter) or self._origins.find(x)]
             inputs = [x for x in tensors if not any(x is weight for weight in weights)]
             flops = sum(max((estimated_flops(x, weight) for x in inputs), default=0) for weight in weights)
-        self._leave_out(layer, op.name, flops)
+        self._coverage.leave_out(where, op.name, flops)
 
 
-def _is_training() -> bool:
-    """Whether gradients are on, or only off because a reentrant checkpoint will turn them on later."""
-    return torch.is_grad_enabled() or any(
-        context is not None and context.next_functions for context in torch_private.enclosing_functions()
-    )
+def _require_followable(origin: Origin, tensors: list[torch.Tensor]) -> None:
+    layer = origin.layer or "the model"
+    if torch_private.under_func_transform():
+        raise Unsupported(
+            f"{layer!r} ran under a transform of torch.func, such as vmap or grad, which a recipe cannot "
+            "follow. Use a batch axis and torch.autograd instead."
+        )
+    if any(x.is_nested for x in tensors):
+        raise Unsupported(f"{layer!r} was given a nested tensor. Pad it, with to_padded_tensor.")

@@ -180,7 +180,7 @@ def search(
         advance()
     by_layer = pd.DataFrame(rows).fillna(np.inf).groupby(["layer", "recipe"], sort=False)
     means = by_layer[["flops", "forward", "gradient"]].sum() / len(batches)
-    scores = by_layer[["outputs", "inputs", "weight_values", "is_convolution"]].first().join(means)
+    scores = by_layer[["outputs", "inputs", "weight_values", "is_convolution", "fused"]].first().join(means)
     units = units_of(scores.index.unique("layer"), groups)
     allowed = _allowed(scores, recipes, offered, pins, gpu)
     problem = Assignment.of(scores, recipes, units, allowed, narrowest, gradient_weight)

@@ -20,6 +20,7 @@ class Use(NamedTuple):
     weight: torch.Tensor
     weight_values: int  # of the whole layer
     is_convolution: bool
+    fused: tuple[str, ...]  # the layers whose weights were concatenated into this one
     tap: torch.Tensor  # zeros added to the product's output, whose gradient is the output's
     rows: slice  # of the tap
 
@@ -55,6 +56,7 @@ class Capture:
             )
         shape = *product.x.shape[:-1], product.weight.shape[-2]
         tap = product.x.new_zeros((), requires_grad=True).expand(shape)
+        fused = origin.fused if origin.axis is None else ()
         for part in [] if recomputed else product.parts:
             x, weight = (each.detach() for each in product.operands(part))
             layer = self.layers.stack_of(part.site)
@@ -62,7 +64,9 @@ class Capture:
                 weight.numel() * self.layers.stacks.get(layer, 1) if layer != part.site else weight.numel()
             )
             is_convolution = product.unfolded_from is not None
-            self.uses.append(Use(layer, x, weight, values, is_convolution, tap, part.rows or slice(None)))
+            self.uses.append(
+                Use(layer, x, weight, values, is_convolution, fused, tap, part.rows or slice(None))
+            )
         return tap
 
     def multiply(self, product: Lowered, tap: torch.Tensor, recomputed: bool) -> torch.Tensor:

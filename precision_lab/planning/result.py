@@ -70,7 +70,12 @@ class Search(Displayed):
 
     def plan_of(self, choice: Choice) -> dict[str, str | Recipe]:
         named = {name: shortest(recipe) for name, recipe in self.recipes.items()}
-        return {escape(layer): named[name] for layer, name in choice.items()}
+        fused = self.scores.fused.to_dict()
+        return {
+            escape(each): named[name]
+            for layer, name in choice.items()
+            for each in fused[layer, name] or [layer]
+        }
 
     def estimate(self, choice: Choice) -> dict[str, float]:
         rows = self.scores.loc[list(choice.items())]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..models.coverage import Coverage
 from ..models.layers import Layers
 from ..models.product import Call
 from ..models.run import Run
@@ -29,6 +30,7 @@ class Score(NamedTuple):
     inputs: int
     weight_values: int
     is_convolution: bool
+    fused: tuple[str, ...]
     flops: int
     forward: float  # the KL that this layer alone would cause, or half the squared change of the loss
     gradient: float  # the squared relative error of the linear weights' gradient, from dgrad and wgrad
@@ -37,7 +39,7 @@ class Score(NamedTuple):
 def _capture(
     subject: Subject, batch: Any, capture: Capture
 ) -> tuple[list[Use], torch.Tensor, torch.Tensor | None]:
-    with Tracer(capture.layers, capture).active():
+    with Tracer(capture.layers, capture, Coverage()).active():
         return capture.uses, *subject.forward(batch)
 
 
@@ -132,6 +134,7 @@ def score_batch(subject: Subject, batch: Any, recipes: Mapping[str, Recipe], see
             uses[at].weight.shape[-1],
             uses[at].weight_values,
             uses[at].is_convolution,
+            uses[at].fused,
             6 * uses[at].x.shape[-2] * uses[at].weight.numel(),
             forward[at, name],
             gradient_errors[at, name] / (gradient_squares or 1),

@@ -231,3 +231,35 @@ def test_checkpointed_experts_and_a_resumed_run(reentrant):
             output = model(**batch)
         output.loss.backward()
         assert_close([output.logits, *(p.grad for p in model.parameters())], expected)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gathered_weights_that_then_differ_are_listed_and_stay_right(in_place, monkeypatch):
+    def dropped(x, w, _):
+        torch.manual_seed(1)
+        copies = functional.dropout(w[torch.tensor([0, 0, 1])], inplace=in_place)
+        return (copies @ x[..., None])[..., 0] + x @ w[2].T
+
+    monkeypatch.setitem(moe.SPELLINGS, "dropped", dropped)
+    model, x = moe.Stack("dropped"), torch.randn(3, 64)
+    with lab.emulate(model, "fp32") as run:
+        got = model(x, None)
+    assert_close([got], [model(x, None)])
+    assert run.coverage == 0.5
+
+
+def test_an_expert_that_is_called_with_no_rows_is_no_error():
+    model = OneLinearEach(torch.randn(4, 96, 64))
+    with lab.emulate(model, {"up.1": "mxfp4"}) as run:
+        model(torch.randn(112, 64), COUNTS)
+    assert run.table().empty
+
+
+def test_an_expert_cannot_be_singled_out_of_a_flattened_stack(monkeypatch):
+    monkeypatch.setitem(moe.SPELLINGS, "flat", lambda x, w, _: x @ w.flatten(0, 1).T)
+    model = moe.Stack("flat")
+    with (
+        pytest.raises(ValueError, match="Name the whole of 'up'"),
+        lab.emulate(model, {"*": "fp8", "*.2": "bf16"}),
+    ):
+        model(torch.ones(64), None)

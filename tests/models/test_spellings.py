@@ -165,6 +165,12 @@ def test_concatenated_and_stacked_weights():
     with lab.emulate(model, {"q": "mxfp4", "k": "mxfp4"}) as run:
         model(x, torch.cat)
     assert run.coverage == 1
+    model.forward = lambda x: x @ torch.cat([model.q.weight, model.k.weight]).T
+    with pytest.raises(ValueError, match="one matrix"), lab.emulate(model, {"q": "mxfp4"}):
+        model(x)
+    assert lab.search(model, [x, x], ["mxfp4"], 1, loss_fn=lambda y, _: y.sum()).plan == dict.fromkeys(
+        "qk", "mxfp4"
+    )
 
 
 def by_hand(attention, query, memory):
@@ -288,3 +294,33 @@ def test_convolutions_are_opt_in_and_stored():
     model, x = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Flatten(), nn.Linear(24, 4)), torch.randn(2, 4, 8)
     summary = lab.compare(model, [x], {"off": "mxfp8", "on": recipe}, lambda y, _: y.square().mean()).summary
     assert summary.coverage.to_dict() == {"bf16": 1, "off": 0.25, "on": 1}
+
+
+@pytest.mark.parametrize("copies", [lambda w, n: w.expand(n, -1, -1), lambda w, n: w.repeat(n, 1, 1)])
+def test_a_weight_that_is_copied_for_each_sample_stays_one_layer(copies):
+    model = Spelled(lambda x, w, _: torch.bmm(x, copies(w.T, len(x))))
+    with lab.emulate(model, "fp8") as run, torch.autocast("cpu"):
+        model(torch.randn(3, 5, 64))
+    assert list(run.state_dict()["scalers"]) == ["w"]
+
+
+def test_columns_of_a_weight_are_layers_and_parts_that_never_run_are_refused():
+    model, x = Spelled(lambda x, w, _: x[:, :48] @ w[:, :16] + x[:, :48] @ w[:, 16:32]), torch.randn(4, 64)
+    with lab.emulate(model, {"*": "bf16", "w.1": "mxfp4"}) as run:
+        model(x)
+    assert (run.table().groupby("layer").rel_error.max() > 0.05).to_dict() == {"w.0": False, "w.1": True}
+    model.product = functional.linear
+    with (
+        pytest.raises(ValueError, match="Name the whole of 'w'"),
+        lab.emulate(model, {"*": "bf16", "w.1": "mxfp4"}),
+    ):
+        model(x)
+
+
+def test_a_tied_weight_goes_by_the_head_that_multiplies_it():
+    model = nn.ModuleDict({"words": nn.Embedding(32, 32), "head": nn.Linear(32, 32, bias=False)})
+    model.head.weight = model.words.weight
+    model.forward = lambda ids: functional.linear(model.words(ids), model.head.weight)
+    with lab.emulate(model, {"*": "mxfp4", "head": "fp32"}) as run:
+        model(torch.arange(4))
+    assert run.table().groupby("layer").rel_error.max().to_dict() == {"head": 0}

@@ -3,16 +3,18 @@
 import copy
 import gc
 import pickle
+import sys
 import tracemalloc
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import precision_lab as lab
 
@@ -409,3 +411,96 @@ def test_no_function_of_torch_is_replaced():
     with lab.emulate(layer, "fp8"):
         layer(x).sum().backward()
     assert seen == [torch._C._nn.linear]
+
+
+def test_an_optimisers_or_a_regularisers_products_are_left_alone():
+    layer, x = nn.Linear(32, 32), torch.randn(16, 32)
+    with lab.emulate(layer, "mxfp4") as run:
+        layer(x).sum().backward()
+        got = layer.weight.T @ layer.weight.grad, layer.weight @ x[0]
+    assert torch.equal(got[0], layer.weight.T @ layer.weight.grad) and torch.equal(
+        got[1], layer.weight @ x[0]
+    )
+    assert set(run.table().tokens) == {16} and run.uncovered == [("", "matmul")]
+
+
+def test_a_method_that_is_called_directly_is_the_models_own_code():
+    class Scoring(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.key = nn.Parameter(torch.randn(32, 32))
+
+        def score(self, x):
+            return x @ self.key @ x.T
+
+    model = Scoring()
+    with lab.emulate(model, "mxfp4") as run:
+        model.score(torch.randn(32, 32))
+    assert run.coverage == 0.5
+
+
+def test_a_gradient_that_a_fused_loss_computes_early_is_no_fprop():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.dx = torch.ones_like(y := x @ weight.T) @ weight
+            return y.sum()
+
+        @staticmethod
+        def backward(ctx, _):
+            return ctx.dx, None
+
+    layer, x = nn.Linear(32, 32), torch.randn(4, 32, requires_grad=True)
+    layer.forward = lambda x: Fused.apply(x, layer.weight)
+    with lab.emulate(layer, "mxfp4") as run:
+        layer(x).backward()
+    assert torch.equal(x.grad, torch.ones(4, 32) @ layer.weight) and run.coverage == 0.5
+
+
+def test_parameters_that_are_made_for_each_call_are_not_kept():
+    def load(module, _):
+        module.weight = nn.Parameter(torch.ones(4, 4))
+        loaded.append(weakref.ref(module.weight))
+
+    layer, loaded = nn.Linear(4, 4), []
+    layer.register_forward_pre_hook(load)
+    with lab.emulate(layer, "mxfp8") as run, torch.no_grad():
+        for _ in range(5):
+            layer(torch.ones(4))
+        assert sum(each() is not None for each in loaded) == 1 and run.coverage == 1
+
+
+def test_selective_checkpointing_in_bf16():
+    model, x = mlp().bfloat16(), torch.randn(4, 32, dtype=torch.bfloat16, requires_grad=True)
+    saving = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    with lab.emulate(model, "mxfp8"):
+        outputs = model(x), checkpoint(model, x, use_reentrant=False, context_fn=saving)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in outputs))
+
+
+def test_steps_advance_after_a_thread_has_exited_in_its_forward_pass():
+    model, x = mlp(), torch.ones(4, 32)
+    with lab.emulate(model, "fp8") as run, ThreadPoolExecutor(1) as pool:
+        with model[2].register_forward_pre_hook(lambda *_: sys.exit()):
+            assert isinstance(pool.submit(model, x).exception(), SystemExit)
+        model(x), model(x)
+    assert run.steps == 3 and run.table().scale.iloc[-1] != 1
+
+
+def test_a_module_that_is_added_between_blocks_is_covered():
+    model = mlp()
+    run = lab.emulate(model, "mxfp8")
+    model.append(nn.Linear(32, 32))
+    with run:
+        model(torch.ones(32))
+    assert run.coverage == 1 and "3" in set(run.table().layer)
+
+
+def test_a_run_inside_a_compiled_function_is_refused():
+    def step(x):
+        with run:
+            return layer(x)
+
+    run = lab.emulate(layer := nn.Linear(4, 4), "fp8")
+    with pytest.raises(lab.Unsupported, match="around the call"):
+        torch.compile(step, backend="eager")(torch.ones(4))

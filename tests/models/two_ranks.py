@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import precision_lab as lab
@@ -84,5 +85,16 @@ sharded_stack = fully_shard(moe.Stack("grouped_mm", inputs=32), mesh=init_device
 with lab.emulate(sharded_stack, {"up.1": "mxfp8"}) as run:
     sharded_stack(batches[0], counts).sum().backward()
 assert set(run.table().layer) == {"up.1"} and run.coverage == 0.5
+
+# Expert parallelism: each rank multiplies its own two experts, which keep their numbers in the whole stack.
+spread = moe.Stack("local", inputs=32)
+spread.up = torch.nn.Parameter(distribute_tensor(spread.up.data, init_device_mesh("cpu", (2,)), [Shard(0)]))
+moe.SPELLINGS["local"] = lambda x, w, counts: moe.SPELLINGS["grouped_mm"](x, w.to_local(), counts)
+with lab.emulate(spread, "fp8", group=world) as run:
+    spread(batches[0], [40, 24]).sum().backward()
+assert (
+    list(run.table().layer.unique()) == [f"up.{2 * dist.get_rank() + i}" for i in (0, 1)]
+    and run.coverage == 1
+)
 dist.barrier()
 os._exit(0)  # torch's gloo threads can abort a normal exit while FSDP2's mesh still holds the group

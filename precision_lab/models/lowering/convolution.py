@@ -79,8 +79,7 @@ def lower(
         y = y.to(dtype).contiguous(memory_format=memory_format)
         return y if is_batched else y[0]
 
-    site = origin.sites[0] if origin.axis is None else origin.layer
-    return Lowered(patches, matrices, bias, [Part(site)], restore, source)
+    return Lowered(patches, matrices, bias, [Part(origin.name)], restore, source)
 
 
 def _memory_format(x: torch.Tensor, weight: torch.Tensor) -> torch.memory_format:

@@ -147,15 +147,10 @@ def _is_regular(equation: Equation) -> bool:
 
 def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
     """`side` says which operand is the weight."""
-    *operands, addend = as_autocast_would(*equation.operands, equation.addend)
-    if not _is_regular(equation) or not have_one_dtype(*operands, addend):
+    if not _is_regular(equation):
         return None
-    weight, weight_labels, x, x_labels = (
-        operands[side],
-        equation.labels[side],
-        operands[1 - side],
-        equation.labels[1 - side],
-    )
+    weight, weight_labels = equation.operands[side], equation.labels[side]
+    x, x_labels = equation.operands[1 - side], equation.labels[1 - side]
     expert_label = None if origin.axis is None else weight_labels[origin.axis]
     for label in [label for label in weight_labels if label in x_labels]:
         axis, x_length = weight_labels.index(label), x.shape[x_labels.index(label)]
@@ -167,11 +162,12 @@ def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
         elif length != x_length:
             return None
 
+    x, weight, addend = as_autocast_would(x, weight, equation.addend)
     summed = [label for label in weight_labels if label not in equation.result]
     outputs = [label for label in weight_labels if label not in x_labels]
     groups = [label for label in weight_labels if label not in summed + outputs]
     tokens = [label for label in x_labels if label not in weight_labels]
-    if not summed:
+    if not summed or not have_one_dtype(x, weight, addend):
         return None
     for labels in summed, outputs:  # every expert takes every token
         if expert_label in labels and len(labels) > 1:
@@ -195,17 +191,15 @@ def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
             y = y * equation.alpha
         return y if addend is None or is_bias or not equation.beta else y.add(addend, alpha=equation.beta)
 
-    if not groups:
-        site = origin.sites[0] if origin.axis is None else origin.layer
-        x, weight = _arranged(x, x_labels, tokens, summed), _arranged(weight, weight_labels, outputs, summed)
-        return Lowered(x, weight, addend if is_bias else None, [Part(site)], restore)
-    x, weight = (
-        _arranged(x, x_labels, groups, tokens, summed),
-        _arranged(weight, weight_labels, groups, outputs, summed),
-    )
-    return _by_expert(
-        x, weight, origin.sites if groups == [expert_label] else origin.numbered(len(weight)), restore
-    )
+    batch = [groups] if groups else []
+    x = _arranged(x, x_labels, *batch, tokens, summed)
+    weight = _arranged(weight, weight_labels, *batch, outputs, summed)
+    if groups == [expert_label]:
+        return _by_expert(x, weight, origin.sites, restore)
+    if groups and weight.numel() == origin.size:  # a matrix that is viewed as a stack
+        return _by_expert(x, weight, origin.numbered(len(weight)), restore)
+    site = origin.sites[0] if len(set(origin.sites)) == 1 else origin.layer
+    return Lowered(x, weight, addend if is_bias else None, [Part(site)], restore)
 
 
 def _by_expert(

@@ -79,7 +79,9 @@ def _flops_by_length(result: Any, a: torch.Tensor, *_: Any) -> int:
 
 def estimated_flops(x: torch.Tensor, weight: torch.Tensor) -> int:
     """For code that cannot be looked into: each row of x meets one matrix of the weight, if it fits."""
-    if x.is_nested or not x.dim() or weight.dim() < 2 or x.shape[-1] not in weight.shape[-2:]:
+    if x.is_nested or not x.dim() or weight.dim() < 2 or 1 in weight.shape[-2:]:
+        return 0
+    if x.shape[-1] not in weight.shape[-2:]:
         return 0
     return 2 * x.shape[:-1].numel() * math.prod(weight.shape[-2:])
 

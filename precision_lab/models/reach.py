@@ -1,0 +1,100 @@
+"""Refusing a plan whose entries can have no effect."""
+
+from torch import nn
+
+from .coverage import Coverage
+from .layers import CONVOLUTIONS, Layers, joined, prefixes
+from .plan import Plan
+
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
+_WITH_CONVOLUTIONS = "convolutions follow a recipe only with lab.recipe(..., convolutions=True)."
+
+
+def require_reachable(plan: Plan, layers: Layers) -> None:
+    """Refuses a narrow glob that names only torch's own modules, of kinds that no recipe of its can cover."""
+    named: dict[str, list[str]] = {}
+    for name in *layers.modules, *layers.weights:
+        for glob in plan.globs_for(name):
+            named.setdefault(glob, []).append(name)
+    for glob, names in named.items():
+        recipe = plan.recipes[glob]
+        owners = [layers.modules[layers.owner(name)] for name in names]
+        weights = [owner for name, owner in zip(names, owners, strict=True) if name in layers.weights]
+        if not recipe.is_narrow or not all(
+            type(owner).__module__.startswith("torch.nn.modules") for owner in owners
+        ):
+            continue
+        if all(isinstance(owner, CONVOLUTIONS) and not recipe.convolutions for owner in weights):
+            way_out = _WITH_CONVOLUTIONS if weights else "it holds no weight matrix."
+            raise ValueError(f"{glob!r} asks for {recipe.name}, and can reach no matrix product: {way_out}")
+
+
+def require_reached(plan: Plan, layers: Layers, coverage: Coverage) -> bool:
+    """Whether every glob has reached a product.
+
+    It refuses a run in which a narrow glob, or the whole plan, met the model and changed nothing.
+    """
+    _require_whole(plan, layers, coverage)
+    covered = {site for site, _ in coverage.covered} | coverage.reachable
+    experts = {
+        joined(stack, str(i)) for stack in coverage.stacks_run for i in range(layers.stacks.get(stack, 0))
+    }
+    reached = {glob for name in covered | experts for glob in plan.globs_for(name)}
+    if len(reached) == len(plan.recipes) and reached:
+        return True
+    ran = coverage.modules_run | {
+        name for name in layers.weights if layers.owner(name) in coverage.modules_run
+    }
+    ran |= {site for site, _ in coverage.left_out}
+    met = {glob for name in ran for glob in plan.globs_for(name)}
+    ran_whole = "" in coverage.modules_run
+    for glob, recipe in plan.recipes.items():
+        if recipe.is_narrow and glob in met - reached and (ran_whole or reached or coverage.left_out):
+            raise ValueError(
+                f"{glob!r} asks for {recipe.name}, and reached no product. {_why(plan, glob, coverage)}"
+            )
+    changes_inputs = (root := plan[""]) is not None and root.cast_inputs
+    if ran_whole and not reached and not changes_inputs and not _names_idle_expert(plan, layers, coverage):
+        raise ValueError(
+            f"The model ran, and the plan covered none of its products. {_why(plan, None, coverage)}"
+        )
+    return False
+
+
+def _require_whole(plan: Plan, layers: Layers, coverage: Coverage) -> None:
+    """Refuses a recipe of its own for a part of a weight that the model multiplies as one matrix."""
+    sites = {site for site, _ in coverage.covered + coverage.left_out} & layers.weights
+    by_holder: dict[str, list[str]] = {}
+    for glob in plan.recipes:
+        if glob[-1:].isdigit() and "*" not in glob:
+            by_holder.setdefault(glob.rpartition(".")[0], []).append(glob)
+    for site in sites - coverage.stacks_run:
+        parts = [joined(site, str(number)) for number in range(layers.stacks.get(site, 0))]
+        for part in parts + by_holder.get(site, []):
+            is_a_layer = part in layers.modules or part in layers.weights or "x" in part.rpartition(".")[2]
+            if not is_a_layer and plan[part] != plan[site]:
+                raise ValueError(
+                    f"{part!r} cannot have a recipe of its own, because no product with it alone was found. "
+                    f"Name the whole of {site!r}."
+                )
+
+
+def _names_idle_expert(plan: Plan, layers: Layers, coverage: Coverage) -> bool:
+    """Whether the plan names an item of a list that did not run, although others of that list did."""
+    ran = coverage.modules_run | {site for site, _ in coverage.left_out}
+    active = {prefix for name in ran for prefix in prefixes(name)}
+    for name in (layers.modules.keys() | layers.weights) - active:
+        holder = next(prefix for prefix in prefixes(name) if prefix in active)
+        if isinstance(layers.modules.get(holder), _CONTAINERS) and plan.globs_for(name):
+            return True
+    return False
+
+
+def _why(plan: Plan, glob: str | None, coverage: Coverage) -> str:
+    ops = {op: None for layer, op in coverage.left_out if glob is None or glob in plan.globs_for(layer)}
+    if not ops:
+        return "Nothing there multiplies by a weight matrix."
+    way_out = " Note that " + _WITH_CONVOLUTIONS if any(op.startswith("conv") for op in ops) else ""
+    if "TorchScript" in ops:
+        way_out += " Pass the module as it was before scripting or tracing."
+    return f"Left out: {', '.join(ops)}.{way_out}"

@@ -1,0 +1,144 @@
+"""Which of a model's modules are running, and where its steps begin and end."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from ..common import torch_private
+from ..common.module_stack import Leave, ModuleStack
+from .coverage import Coverage
+from .layers import Layers
+from .lowering.table import estimated_flops
+from .origins import Origins
+from .recomputation import Recomputations
+
+
+class Clock(Protocol):
+    def begin_step(self) -> None: ...
+
+    def end_step(self, training: bool) -> None: ...
+
+
+class Steps:
+    """Each outermost call of the model, or of a module in it, is a step. Calls that overlap share one.
+
+    `tracing()` makes the calling thread's products visible.
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        clock: Clock,
+        coverage: Coverage,
+        recomputations: Recomputations,
+        tracing: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self._clock, self._coverage, self._recomputations, self._tracing = (
+            clock,
+            coverage,
+            recomputations,
+            tracing,
+        )
+        self._names = {id(torch_private.shared_with_replicas(m)): name for m, name in layers.name_of.items()}
+        self.stack, self.origins = ModuleStack(self._entering), Origins(layers, self.running)
+        self._training = False
+        self._expected_flops: Counter[str] = Counter()  # of the weights whose modules ran in this step
+
+    def running(self) -> list[tuple[str, nn.Module]]:
+        """The model's modules that this thread is in, outermost first."""
+        return [(each.name, each.module) for each in self.stack.running() if each.name is not None]
+
+    def place(self) -> str | None:
+        """The module whose code is running, also in a method that was called directly, or None."""
+        if running := self.running():
+            return running[-1][0]
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            owner = _receiver(frame)
+            if isinstance(owner, torch.optim.Optimizer):
+                break
+            if isinstance(owner, nn.Module) and (name := self._name_of(owner)) is not None:
+                return name
+            frame = frame.f_back
+        return None
+
+    @property
+    def training(self) -> bool:
+        return self._training if self.running() else _is_training()
+
+    def _name_of(self, module: nn.Module) -> str | None:
+        return self._names.get(id(torch_private.shared_with_replicas(module)))
+
+    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[str | None, Leave | None]:
+        if (name := self._name_of(module)) is None:
+            return None, None
+        recomputing = self._recomputations.is_replaying or torch_private.backward_pass() is not None
+        scripted = isinstance(module, torch.jit.ScriptModule)
+        with torch_private.without_function_modes():
+            self.origins.adopt(name, module)
+            if not recomputing:
+                self._coverage.modules_run.add(name)
+                if args and isinstance(args[0], torch.Tensor) and not scripted:
+                    for weight, origin in self.origins.weights_of(name, module):
+                        self._expected_flops[origin.layer] += estimated_flops(args[0], weight)
+        outermost = not self.running()
+        if not outermost and not scripted:
+            return name, None
+        with ExitStack() as undo:
+            if outermost and (not recomputing or self._recomputations.has_unknown_regions):
+                undo.enter_context(self._tracing())
+            if outermost and not recomputing:
+                self._begin()
+                undo.callback(self._end)
+            if scripted and not recomputing:
+                self._count_script(name, undo)
+            return name, undo.pop_all().close
+
+    def _is_alone(self) -> bool:
+        return all(each.name is None for each in self.stack.running_on_other_threads())
+
+    def _begin(self) -> None:
+        if self._is_alone():
+            self._training = _is_training()
+            self._clock.begin_step()
+
+    def _end(self) -> None:
+        if not self._is_alone():
+            return
+        # A weight that fits its module's input and met no torch function went into a kernel of its own.
+        expected, self._expected_flops = self._expected_flops, Counter()
+        for layer, flops in list(expected.items()):
+            if layer not in self.origins.used:
+                self._coverage.leave_out(layer, "unseen code", flops)
+        self.origins.used.clear()
+        self._clock.end_step(self._training)
+
+    def _count_script(self, name: str, undo: ExitStack) -> None:
+        """A scripted module's ops can be seen only below autograd, which is too late to replace them."""
+        from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
+
+        counter = FlopCounterMode(display=False)
+        undo.callback(lambda: self._coverage.leave_out(name, "TorchScript", counter.get_total_flops()))
+        undo.enter_context(torch_private.without_function_modes())
+        undo.enter_context(counter)
+
+
+def _receiver(frame: FrameType) -> object:
+    """The `self` of a method's frame."""
+    code = frame.f_code
+    holder = code.co_qualname.rpartition(".")[0]
+    is_method = holder and not holder.endswith("<locals>") and code.co_argcount
+    return frame.f_locals.get(code.co_varnames[0]) if is_method else None
+
+
+def _is_training() -> bool:
+    """Whether gradients are on, or only off because a reentrant checkpoint will turn them on later."""
+    return torch.is_grad_enabled() or any(
+        context is not None and context.next_functions for context in torch_private.enclosing_functions()
+    )

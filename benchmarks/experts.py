@@ -11,19 +11,24 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import precision_lab as lab
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# Experts, experts for each token, and an expert's width, in two blocks of Qwen3-MoE that are 1,024 wide.
-MIXTURES = [(8, 2, 2048), (32, 4, 512), (128, 8, 256)]
-TOKENS = 64, 256, 1024
+# Experts, experts for each token, and the two sides of an expert, in two blocks of Qwen3-MoE.
+MIXTURES = [(8, 2, 1024, 2048), (32, 4, 1024, 512), (128, 8, 1024, 256), (64, 4, 256, 128)]
+TOKENS = 64, 512
 
 
 def models() -> Iterator[tuple[str, torch.nn.Module, int, int]]:
-    for experts, chosen, width in MIXTURES:
-        sizes = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 4096}
+    for experts, chosen, hidden, width in MIXTURES:
+        sizes = {"hidden_size": hidden, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 4096}
         routing = {"num_experts": experts, "num_experts_per_tok": chosen, "moe_intermediate_size": width}
         config = AutoConfig.for_model("qwen3_moe", **sizes, **routing)
-        yield f"Qwen3-MoE, {experts} × {width}", AutoModelForCausalLM.from_config(config), experts, chosen
-    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, num_hidden_layers=6)
-    yield "Granite 1B's first 6 blocks, 32 × 512", model, 32, 8
+        yield (
+            f"Qwen3-MoE, {experts} of {hidden}×{width}",
+            AutoModelForCausalLM.from_config(config),
+            experts,
+            chosen,
+        )
+    model = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, num_hidden_layers=4)
+    yield "Granite 1B's first 4 blocks, 32 of 1024×512", model, 32, 8
 
 
 def rows() -> Iterator[list[str]]:
@@ -43,6 +48,6 @@ if __name__ == "__main__":
     print(machine("cpu"))
     table(
         "Mixtures of experts: forward and backward, as time ÷ plain fp32",
-        ["Model, experts × width", "Tokens", "For each expert", "fp32, s", *RECIPES],
+        ["Model and experts", "Tokens", "For each expert", "fp32, s", *RECIPES],
         rows(),
     )

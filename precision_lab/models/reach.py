@@ -1,5 +1,7 @@
 """Refusing a plan whose entries can have no effect."""
 
+import re
+
 from torch import nn
 
 from .coverage import Coverage
@@ -62,21 +64,21 @@ def require_reached(plan: Plan, layers: Layers, coverage: Coverage) -> bool:
 
 
 def _require_whole(plan: Plan, layers: Layers, coverage: Coverage) -> None:
-    """Refuses a recipe of its own for a part of a weight that the model multiplies as one matrix."""
-    sites = {site for site, _ in coverage.covered + coverage.left_out} & layers.weights
-    by_holder: dict[str, list[str]] = {}
-    for glob in plan.recipes:
-        if glob[-1:].isdigit() and "*" not in glob:
-            by_holder.setdefault(glob.rpartition(".")[0], []).append(glob)
-    for site in sites - coverage.stacks_run:
-        parts = [joined(site, str(number)) for number in range(layers.stacks.get(site, 0))]
-        for part in parts + by_holder.get(site, []):
-            is_a_layer = part in layers.modules or part in layers.weights or "x" in part.rpartition(".")[2]
-            if not is_a_layer and plan[part] != plan[site]:
-                raise ValueError(
-                    f"{part!r} cannot have a recipe of its own, because no product with it alone was found. "
-                    f"Name the whole of {site!r}."
-                )
+    """Refuses a recipe of its own for a part of a weight that the model multiplies only with other parts."""
+    sites = {site for site, _ in coverage.covered + coverage.left_out}
+    whole = (sites & layers.weights) - coverage.stacks_run
+    parts = [joined(stack, str(number)) for stack in whole for number in range(layers.stacks.get(stack, 0))]
+    whole |= {site.rpartition(".")[0] for site in sites if re.search(r"(^|\.)\d+-\d+$", site)}
+    for glob in plan.recipes.keys() - sites - layers.modules.keys() - layers.weights:
+        holder, _, last = glob.rpartition(".")
+        if holder in whole and re.fullmatch(r"[\d-]+", last):
+            parts.append(glob)
+    for part in sorted(parts):
+        if plan[part] != plan[holder := part.rpartition(".")[0]]:
+            raise ValueError(
+                f"{part!r} cannot have a recipe of its own, because no product with it alone was found. "
+                f"Name the whole of {holder!r}."
+            )
 
 
 def _names_idle_expert(plan: Plan, layers: Layers, coverage: Coverage) -> bool:

@@ -167,7 +167,7 @@ def caveats(result: Search, gpu: GPU | None) -> Iterator[str]:
     if misfits := [
         k for k, name in tried.items() if (shapes.loc[k, name] % result.recipes[name].side_multiple).any()
     ]:
-        way_out = f"so on {gpu} they stay wide" if gpu else "so an export will too. Pass hardware="
+        way_out = f"so on {gpu} they stay wide" if gpu else "so an export may too. Pass hardware="
         yield f"GPU kernels refuse the shapes of {len(misfits)} layers, such as {misfits[0]}, {way_out}."
 
 

@@ -200,6 +200,11 @@ def test_multi_head_attention(training, weights, cross):
     packed = ["in_proj_weight.0", "in_proj_weight.1-2"] if cross else ["in_proj_weight"]
     assert list(run.table().layer.unique()) == [*packed, "out_proj"]
     lab.emulate(attention, dict.fromkeys(packed, "fp8"))
+    with (
+        pytest.raises(ValueError, match="Name the whole"),
+        lab.emulate(attention, {"*": "bf16", "in_proj_weight.1": "fp8"}),
+    ):
+        attention(query, memory, memory)
     keys = memory.shape[1]
     assert run.coverage == pytest.approx((5 + keys) * 64 / ((5 + keys) * 64 + 5 * keys))
 

@@ -13,7 +13,8 @@ from ..ops.quantize import Quantized
 from ..planning.result import Search
 from . import delayed, gemm, inputs, tensor
 from .basic import bars_panel, curves_panel
-from .models import METRICS, layer_heatmap, layer_matrix, training_curves
+from .comparison import METRICS, layer_heatmap, layer_matrix
+from .models import training_curves
 from .plans import frontier_panel
 from .step import step_panel
 from .style import alone

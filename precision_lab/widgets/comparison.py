@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..common.display import percent
-from ..figures.models import METRICS, layer_heatmap, layer_matrix
+from ..figures.comparison import METRICS, layer_heatmap, layer_matrix
 from ..models.compare import YARDSTICK, Comparison
 from .tensor import RECIPES
 from .view import Drawing, View, buttons, dispose, dropdown, row

@@ -111,6 +111,20 @@ def test_a_dtensors_local_shard():
         dist.destroy_process_group()
 
 
+def test_a_subclass_without_memory():
+    class Constant(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            return torch.tensor(7.0)
+
+    like = torch.ones(4, 6, dtype=torch.bfloat16)[1:].T
+    x = private.tensor_without_memory(Constant, like, torch.float32)
+    assert (x.shape, x.stride(), x.storage_offset(), x.dtype) == (like.shape, like.stride(), 6, torch.float32)
+    assert type(x.sum()) is torch.Tensor and x.sum() == 7
+
+
 def test_tensors():
     x = torch.ones(4, requires_grad=True) * 1
     view, before = x.view(2, 2), private.version_of(x)

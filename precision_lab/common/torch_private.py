@@ -19,6 +19,7 @@ DispatchMode = TorchDispatchMode
 Operator = torch._ops.OpOverload
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_autocast = torch._C._DisableAutocast
 
 
@@ -97,6 +98,12 @@ def has_storage(x: torch.Tensor) -> bool:
 
 def storage_address(x: torch.Tensor) -> int:
     return int(x.untyped_storage()._cdata)
+
+
+def tensor_without_memory(subclass: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """For a subclass that answers every op itself. It has the shape and the strides of `like`."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return subclass._make_wrapper_subclass(subclass, *geometry, dtype=dtype, device=like.device)
 
 
 def local_shard(x: Any) -> torch.Tensor:

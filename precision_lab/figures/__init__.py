@@ -1,19 +1,20 @@
 """Data in, plotly figure out. The explorer draws the same panels."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from ..models.compare import Comparison
+from ..common.display import percent as as_percent
+from ..models.comparison import Comparison
 from ..ops.explain_step import StepExplanation
 from ..ops.inputs import CastInputs
 from ..ops.quantize import Quantized
 from ..planning.result import Search
 from . import delayed, gemm, inputs, tensor
 from .basic import bars_panel, curves_panel
-from .comparison import METRICS, layer_heatmap, layer_matrix
+from .comparison import METRICS, cause_map, layer_heatmap, layer_matrix
 from .models import training_curves
 from .plans import frontier_panel
 from .step import step_panel
@@ -82,9 +83,19 @@ def cast_inputs(result: CastInputs) -> Figure:
 
 
 def layers(comparison: Comparison, recipe: str, metric: str = "rel_error") -> Figure:
-    """The layer × tensor heatmap of "rel_error", "flushed_fraction" or "clipped_fraction"."""
+    """The layer × tensor heatmap of "rel_error", "scale", "flushed_fraction" or "clipped_fraction"."""
     matrix = layer_matrix(comparison, recipe, metric)
-    return Figure(layer_heatmap(matrix, f"{METRICS[metric]} under {recipe}"))
+    show = "{:.3g}".format if metric == "scale" else as_percent
+    return Figure(layer_heatmap(matrix, f"{METRICS[metric]} under {recipe}", show))
+
+
+def causes(
+    comparison: Comparison, recipe: str, gradients: bool = False, selected: Collection[str] = ()
+) -> Figure:
+    """The block × projection map of each layer's share of the gap, with a frame around the `selected`."""
+    if gradients and not comparison.has_gradients:
+        raise ValueError("This comparison was made with gradients=False.")
+    return Figure(cause_map(comparison, recipe, "gradient_share" if gradients else "share", selected))
 
 
 def frontier(search: Search) -> Figure:

@@ -24,6 +24,7 @@ class Coverage:
         self.modules_run: set[str] = set()
         self.stacks_run: set[str] = set()  # any of their experts could have been covered, given tokens
         self.reachable: set[str] = set()  # covered too, if only with no tokens or as part of another's matrix
+        self.fused_with: dict[str, tuple[str, ...]] = {}  # the layers that are multiplied as one matrix
 
     def leave_out(self, layer: str, op: str, flops: int) -> None:
         if flops:

@@ -11,6 +11,7 @@ from torch import nn
 from ..common import torch_private
 from .layers import Layers, is_matrix, joined, layer_name
 from .shards import is_sharded, local_share
+from .widening import stored
 
 # These take only a dtype or a shape from their other tensor.
 _READS_ONLY_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -258,10 +259,10 @@ def _part(matrix: torch.Tensor, start: int, view: torch.Tensor) -> str:
 
 
 def _shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    pair = first, second
+    pair = first, second = stored(first), stored(second)
     if all(type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided for x in pair):
-        stored = all(map(torch_private.has_storage, pair))
-        return stored and torch_private.storage_address(first) == torch_private.storage_address(second)
+        has_memory = all(map(torch_private.has_storage, pair))
+        return has_memory and torch_private.storage_address(first) == torch_private.storage_address(second)
     return False
 
 

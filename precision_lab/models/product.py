@@ -95,15 +95,15 @@ class Call:
         )
 
     def _scaling(self, tensor: str, x: torch.Tensor) -> Scaling:
-        training = self.training or tensor == "dy"
-        return self.run.scaling(self.site, tensor, self.recipe.stateful[tensor], x, training)
+        return self.run.scaling(self.site, tensor, self.recipe.stateful[tensor], x, self.training)
 
     def _record(self, product: str, tensor: str, factor: Factor, backend: str) -> None:
         run, quantized = self.run, factor.quantized
-        run.entries.append(Entry.of((self.step, self.site, product, tensor, backend), self.tokens, quantized))
+        entry = Entry.of((self.step, self.site, product, tensor, backend), self.tokens, quantized)
+        run.entries.append(entry)
         is_fresh = product == "fprop" or tensor == "dy"  # the others are the forward pass's tensors again
         if (product, tensor) in self.recipe.amax_sources:
-            run.scalers.record(self.site, tensor, quantized.amax)
+            run.scalers.record(self.site, tensor, entry.totals[-1])
         if is_fresh and run.captures(self.site):
             run.keep(self.site, tensor, factor.tensor.mT if product == "wgrad" else factor.tensor)
 
@@ -146,9 +146,9 @@ def _store(result: torch.Tensor, buffer: torch.Tensor) -> None:
         buffer.copy_(result)
 
 
-def _allocated_like(x: torch.Tensor) -> torch.Tensor:
+def _allocated_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_dense = x.is_contiguous() or x.mT.is_contiguous()
-    return empty_like(x, x.dtype) if is_dense else x.new_empty(x.shape)
+    return empty_like(x, dtype) if is_dense else x.new_empty(x.shape, dtype=dtype)
 
 
 def _share(x: torch.Tensor | None, index: slice | int | None) -> Any:
@@ -171,7 +171,7 @@ class RecipeProduct(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.run, ctx.calls, ctx.bias = run, calls, bias
         rows, matrices, bias = whole(x), whole(weight), None if bias is None else whole(bias)
-        y = rows.new_empty(*rows.shape[:-1], matrices.shape[-2])
+        y = rows.new_empty(*rows.shape[:-1], matrices.shape[-2], dtype=x.dtype)
         _zero_unused_rows(y, calls)
         for part, call in calls:
             tokens, matrix, result = (
@@ -180,7 +180,10 @@ class RecipeProduct(torch.autograd.Function):
                 _share(y, part.rows),
             )
             _store(
-                call.forward(tokens, matrix, bias, result, recomputed) if call else tokens @ matrix.mT, result
+                call.forward(tokens, matrix, bias, result, recomputed)
+                if call
+                else tokens.to(y.dtype) @ matrix.to(y.dtype).mT,
+                result,
             )
         return as_product_of(y, x, weight)
 
@@ -193,8 +196,8 @@ class RecipeProduct(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         with torch_private.without_function_modes(), ctx.run.during_backward():
             rows, matrices, dy = whole(x), whole(weight), whole(dy)
-            dx = _allocated_like(rows) if ctx.needs_input_grad[0] else None
-            dweight = _allocated_like(matrices) if ctx.needs_input_grad[1] else None
+            dx = _allocated_like(rows, x.dtype) if ctx.needs_input_grad[0] else None
+            dweight = _allocated_like(matrices, weight.dtype) if ctx.needs_input_grad[1] else None
             if dx is not None:
                 _zero_unused_rows(dx, ctx.calls)
             if dweight is not None and all(part.rows is not None for part, _ in ctx.calls):
@@ -232,6 +235,6 @@ def _plain_backward(
     dweight: torch.Tensor | None,
 ) -> None:
     if dx is not None:
-        dx.copy_(dy @ weight)
+        dx.copy_(dy @ weight.to(dy.dtype))
     if dweight is not None:
-        dweight.copy_(dy.mT @ x)
+        dweight.copy_(dy.mT @ x.to(dy.dtype))

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-import torch.distributed as dist
+import torch
 
 from ..formats import E4M3
 from ..kernels import Totals
 from ..ops.quantize import Quantized
 from ..ops.stats import QuantizeStats
+from .shards import gathered
 
 if TYPE_CHECKING:
     import pandas
@@ -35,11 +35,6 @@ class Entry(NamedTuple):
         divisor = E4M3.max * q.scheme.format.max if q.scheme.scale == "e4m3" else 0
         return cls(key, tokens, q.values.numel(), totals, scale, divisor)
 
-    def on_host(self) -> "Entry":
-        totals = self.totals if isinstance(self.totals, np.ndarray) else np.array(self.totals.tolist())
-        second_level = float(totals[-1]) / self.divisor if self.divisor else 1
-        return Entry(self.key, self.tokens, self.values, totals, float(self.scale) * second_level)
-
     def plus(self, other: "Entry") -> "Entry":
         totals = self.totals + other.totals
         totals[-1] = max(self.totals[-1], other.totals[-1])
@@ -47,9 +42,24 @@ class Entry(NamedTuple):
         return Entry(self.key, self.tokens + other.tokens, self.values + other.values, totals, scale)
 
 
+def _on_host(entries: list[Entry]) -> Iterator[Entry]:
+    """With both levels of scale in one. What is still on a GPU is read in one transfer."""
+    waiting = [entry for entry in entries if isinstance(entry.totals, torch.Tensor)]
+    read: Iterator[Any] = iter(())
+    if waiting:
+        device = waiting[0].totals.device
+        totals = torch.stack([entry.totals.to(device) for entry in waiting]).cpu().double().numpy()
+        scales = torch.stack([entry.scale.to(device) for entry in waiting]).tolist()
+        read = zip(totals, scales, strict=True)
+    for entry in entries:
+        totals, scale = next(read) if isinstance(entry.totals, torch.Tensor) else (entry.totals, entry.scale)
+        second_level = float(totals[-1]) / entry.divisor if entry.divisor else 1
+        yield Entry(entry.key, entry.tokens, entry.values, totals, float(scale) * second_level)
+
+
 def _merged(entries: Iterable[Entry]) -> list[Entry]:
     by_key: dict[tuple[Any, ...], Entry] = {}
-    for entry in map(Entry.on_host, entries):
+    for entry in _on_host(list(entries)):
         by_key[entry.key] = by_key[entry.key].plus(entry) if entry.key in by_key else entry
     return list(by_key.values())
 
@@ -89,9 +99,7 @@ class Records:
         """With a group, every rank must call this, and each gets the statistics of all."""
         entries = _merged(entry for entry in self._entries if entry.key[0] >= first_step)
         if group is not None:
-            parts: list[Any] = [None] * dist.get_world_size(group)
-            dist.all_gather_object(parts, entries, group)
-            entries = _merged(entry for part in parts for entry in part)
+            entries = _merged(entry for rank in gathered(entries, group) for entry in rank)
         rows = []
         for entry in entries:
             stats = QuantizeStats.from_totals(Totals(*entry.totals.tolist()), entry.values)

@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 
 from ..ops.delayed import Delayed, DelayedScaler
+from .shards import gathered
+
+UNREAD_LIMIT = 1 << 14  # evaluation ends no step, and must not let them pile up
 
 Key = tuple[str, str]  # a site, and "x", "weight" or "dy"
 
@@ -17,6 +20,7 @@ class Scalers:
     def __init__(self, wanted: Callable[[str, str], Delayed | None], group: Any) -> None:
         self._wanted, self._group = wanted, group
         self._scalers: dict[Key, DelayedScaler] = {}
+        self._unread: list[tuple[DelayedScaler, torch.Tensor]] = []
         self._agreed: dict[bool, dict[Key, None]] = {
             False: {},
             True: {},
@@ -35,12 +39,26 @@ class Scalers:
             self._scalers[site, tensor] = how.scaler()
         return self._scalers[site, tensor]
 
-    def record(self, site: str, tensor: str, amax: float) -> None:
+    def record(self, site: str, tensor: str, amax: Any) -> None:
+        """`amax` may be a tensor on a GPU. A pass's are read together, so no cast waits for the host."""
         if scaler := self.get(site, tensor):
-            scaler.record_amax(amax)
+            if isinstance(amax, torch.Tensor):
+                self._unread.append((scaler, amax))
+                if len(self._unread) > UNREAD_LIMIT:
+                    self._read()
+            else:
+                scaler.record_amax(amax)
+
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        if unread:
+            amaxes = torch.stack([amax.to(unread[0][1].device) for _, amax in unread]).tolist()
+            for (scaler, _), amax in zip(unread, amaxes, strict=True):
+                scaler.record_amax(amax)
 
     def update(self, backward: bool, device: torch.device) -> None:
         """Ends the step for dy, or for x and the weights."""
+        self._read()
         if self._group is not None:
             self._reduce(backward, device)
         for (_, tensor), scaler in list(self._scalers.items()):
@@ -65,13 +83,12 @@ class Scalers:
         for key, amax in zip(agreed, reduced, strict=True):
             self._scalers[key].record_amax(amax)
         if any_new:
-            gathered: list[Any] = [None] * dist.get_world_size(self._group)
-            dist.all_gather_object(gathered, new, self._group)
-            for key, amax in (item for each in gathered for item in each.items()):
+            for key, amax in (item for rank in gathered(new, self._group) for item in rank.items()):
                 self.ensure(*key).record_amax(amax)
                 agreed[key] = None
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
+        self._read()
         state: dict[str, dict[str, Any]] = {}
         for (site, tensor), scaler in self._scalers.items():
             state.setdefault(site, {})[tensor] = scaler.state_dict()

@@ -1,13 +1,40 @@
-"""Tensor parallelism. A product gathers its DTensors, so every scale and block is the whole tensor's."""
+"""Models that are spread over several processes.
+
+Under tensor parallelism a product gathers its DTensors, so every scale and block is the whole tensor's.
+"""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+
+from .widening import Widened, stored
 
 
 def is_sharded(x: object) -> bool:
     return hasattr(x, "device_mesh") and hasattr(x, "placements")  # importing DTensor takes a second
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
+
+
+def group_of(model: nn.Module) -> Any:
+    """The ranks that share a model under FSDP2, each with its own batches. None for any other model."""
+    sharded: list[Any] = [module for module in model.modules() if is_fully_sharded(module)]
+    for module in sharded:
+        module.reshard()
+    mesh = next((p.device_mesh for module in sharded for p in module.parameters() if is_sharded(p)), None)
+    return None if mesh is None else mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
+
+
+def gathered(value: Any, group: Any) -> list[Any]:
+    """Each rank's value. With a group, every rank must call this."""
+    values = [value] * (1 if group is None else dist.get_world_size(group))
+    if group is not None:
+        dist.all_gather_object(values, value, group)
+    return values
 
 
 def _is_in_flight(x: object) -> bool:
@@ -17,17 +44,21 @@ def _is_in_flight(x: object) -> bool:
 def holds_values(x: torch.Tensor) -> bool:
     """Whether `whole` can give its values. A subclass such as a quantised tensor computes in its own way."""
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return is_sharded(x) or _is_in_flight(x)
+        return isinstance(x, Widened) or is_sharded(x) or _is_in_flight(x)
     return x.layout == torch.strided and not x.is_meta
 
 
 def whole(x: Any) -> torch.Tensor:
     """The detached values of all the shards together."""
-    x = x.detach()
+    x = stored(x).detach()
     if type(x) is torch.Tensor:
         return x
     x = x.full_tensor() if is_sharded(x) else x
     return x.wait() if _is_in_flight(x) else x.as_subclass(torch.Tensor)
+
+
+def local_values(x: Any) -> torch.Tensor:
+    return x.detach().to_local() if is_sharded(x) else x.detach()
 
 
 def local_share(experts: tuple[str, ...], stack: Any) -> tuple[str, ...]:

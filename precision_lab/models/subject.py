@@ -1,10 +1,9 @@
-"""A user's model under trial: how to call it, and how far its outputs have moved."""
+"""A user's model under trial: how to call it, and what its outputs mean."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,110 +11,97 @@ from torch import nn
 
 from ..common.memory import require_memory
 from ..ops.inputs import cast_inputs, map_tensors
-from .emulate import Emulation
-from .layers import is_matrix, joined, layer_name, uncompiled
+from .layers import Layers
+from .metrics import Outcome, output_metrics
+from .shards import gathered, group_of, is_sharded
+from .trial import Trial, trial
+from .widening import is_narrow
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
+OnGradient = Callable[[str, torch.Tensor], object]
+
+REPEATS_WITHIN = 1e-4  # sums that a GPU takes in another order stay below this, and bf16 is far above it
 
 
-@dataclass
 class Subject:
-    """A model and the way to get its loss."""
+    """A model and the way to get its loss. It runs in float32 whatever its dtype, and is never changed.
 
-    model: nn.Module
-    loss_fn: LossFunction | None
-    widen: bool
+    Making one runs `batch` twice, to see that the model repeats and where its classes lie.
+    """
 
-    @classmethod
-    def of(cls, model: nn.Module, loss_fn: LossFunction | None) -> "Subject":
-        """A model in a narrower dtype is copied to float32."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-        if not any(p.requires_grad for p in model.parameters()):
-            raise ValueError("No parameter of the model requires a gradient. Call model.requires_grad_().")
-        widen = any(p.is_floating_point() and p.itemsize < 4 for p in model.parameters())
-        on_cpu = [p for p in model.parameters() if p.is_cpu]
-        what, values = (
-            "Two sets of this model's gradients",
-            2 * sum(p.numel() for p in on_cpu if p.requires_grad),
-        )
-        if widen:
-            what, values = f"{what} and a copy in float32", values + sum(p.numel() for p in on_cpu)
-        require_memory(what, 4 * values)
-        return cls(copy.deepcopy(model).float() if widen else model, loss_fn, widen)
-
-    @contextmanager
-    def trial(self, gradients: bool = True) -> Iterator[None]:
-        """Buffers and the random state are as they were afterwards, so each trial draws the same dropout."""
-        buffers = [
-            (m, name, b, b.clone())
-            for m in self.model.modules()
-            for name, b in m.named_buffers(recurse=False)
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction | None, batch: Any, gradients: bool = True
+    ) -> None:
+        self.layers, self.loss_fn, self.gradients = Layers(model), loss_fn, gradients
+        self.model, self.group = self.layers.model, group_of(self.layers.model)
+        self.widen = any(map(is_narrow, self.model.parameters()))
+        if gradients:
+            trained = [p for p in self.model.parameters() if p.requires_grad]
+            if not trained:
+                raise ValueError(
+                    "No parameter of the model requires a gradient. Call model.requires_grad_(), "
+                    "or pass gradients=False to compare."
+                )
+            values = sum(p.numel() for p in trained if p.is_cpu and not is_sharded(p))
+            require_memory("This model's gradients in float32", 4 * values)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise ValueError("The model has lazy modules with no weights yet. Call it once first.")
+        modules = self.layers.modules.items()
+        lists = [
+            m for name, m in modules if isinstance(m, nn.ModuleList | nn.ModuleDict) and "expert" in name
         ]
-        devices = {p.device.index for p in self.model.parameters() if p.is_cuda}
-        no_autocast = torch.autocast("cuda" if devices else "cpu", enabled=False)
-        # torch's fused attention zeroes padded positions, and would run in the baseline alone.
-        fused_attention = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with (
-                torch.random.fork_rng(devices),
-                torch.inference_mode(False),
-                torch.set_grad_enabled(gradients),
-                no_autocast,
-            ):
-                yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fused_attention)
-            for module, name, buffer, saved in buffers:
-                buffer.data.copy_(saved)
-                setattr(module, name, buffer)
+        self._expert_counts = {*self.layers.stacks.values(), *map(len, lists)}
+        self._class_axis = self._find_class_axis(batch)
+        self._require_repeats(batch)
 
-    def forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The loss, and the logits if there are any."""
-        batch = cast_inputs(batch, "fp32").tree if self.widen else batch
-        batch = map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
-        output = self._call(batch)
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-        has_logits = isinstance(logits, torch.Tensor) and logits.dim() > 1 and logits.shape[-1] > 1
-        return self._loss(output, batch), logits if has_logits else None
+    def trial(self, gradients: bool, choices: Any = None) -> AbstractContextManager[Trial]:
+        return trial(self.model, self.widen, gradients, choices)
+
+    def forward(self, batch: Any, watcher: Trial) -> Outcome:
+        """Inside a trial."""
+        batch = self._own_copy(batch)
+        result = self._call(batch)
+        loss, output = self._loss(result, batch), _main_output(result)
+        is_logits = output is not None and self._class_axis is not None
+        if output is not None and self._class_axis is not None:
+            output = output.movedim(self._class_axis, -1)
+        mask = self._unpadded(output, batch)
+        if mask is not None:
+            positions = float(mask.sum())
+        else:
+            positions = output.shape[:-1].numel() if output is not None and is_logits else _examples(batch)
+        routing = [
+            chosen.reshape(-1, chosen.shape[-1] if chosen.dim() > 1 else 1)
+            for options, chosen in watcher.choices
+            if options in self._expert_counts
+        ]
+        return Outcome(
+            loss, output, is_logits, mask, positions, float(watcher.targets), float(watcher.surprise), routing
+        )
 
     def step(
-        self, batch: Any, run: Emulation | None
-    ) -> tuple[float, torch.Tensor | None, dict[str, torch.Tensor]]:
-        """The loss, the logits and the gradients. `.grad` stays as it was."""
-        parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        with self.trial(), run or nullcontext():
-            loss, logits = self.forward(batch)
-            gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-        named = {name: g for name, g in zip(parameters, gradients, strict=True) if g is not None}
-        return float(loss.detach()), None if logits is None else logits.detach(), named
+        self,
+        batch: Any,
+        run: AbstractContextManager[Any] | None = None,
+        on_gradient: OnGradient | None = None,
+        training: bool = False,
+    ) -> Outcome:
+        """One pass. Each gradient goes to `on_gradient` as it is ready, and `.grad` stays as it was."""
+        own = list(self.model.parameters())
+        with self.trial(training or on_gradient is not None) as watcher, run or nullcontext():
+            parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+            outcome = self.forward(batch, watcher)
+            if on_gradient is not None:
+                assert outcome.loss is not None
+                if self.group is not None:
+                    _sharded_backward(outcome.loss, parameters, on_gradient)
+                else:
+                    _backward(outcome.loss, parameters, own, on_gradient)
+        return outcome.detached()
 
-    def unpadded(self, logits: torch.Tensor | None, batch: Any) -> torch.Tensor | None:
-        """A mask of the logits' real positions. An encoder's own mask says nothing of its decoder's."""
-        if logits is None or not isinstance(batch, Mapping):
-            return None
-        mask = batch.get("attention_mask")
-        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
-            mask = batch["labels"] != -100 if "labels" in batch else batch.get("decoder_attention_mask")
-        return mask.bool() if mask is not None and mask.shape == logits.shape[:-1] else None
-
-    def by_layer(self, sums: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Sums by parameter, added up for each module, each bare weight and each expert with a gradient.
-
-        A stack's sums have a row for each expert. A tied parameter counts in each module that has it.
-        """
-        first_names = {parameter: name for name, parameter in self.model.named_parameters()}
-        layers: dict[str, torch.Tensor] = {}
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if (rows := sums.get(first_names[parameter])) is None:
-                continue
-            module, layer = uncompiled(name).rpartition(".")[0], layer_name(uncompiled(name))
-            for holder in dict.fromkeys([module, layer] if is_matrix(parameter) else [module]):
-                layers[holder] = layers.get(holder, 0) + rows.sum(0)
-            if len(rows) > 1:
-                layers |= {joined(layer, str(number)): row for number, row in enumerate(rows) if row[0] != 0}
-        return layers
+    def _own_copy(self, batch: Any) -> Any:
+        batch = cast_inputs(batch, "fp32").tree if self.widen else batch
+        return map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
 
     def _call(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
@@ -124,14 +110,137 @@ class Subject:
             return self.model(batch[0]) if self.loss_fn else self.model(*batch)
         return self.model(batch)
 
-    def _loss(self, output: Any, batch: Any) -> torch.Tensor:
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        loss = self.loss_fn(output, batch) if self.loss_fn else loss
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+    def _loss(self, result: Any, batch: Any) -> torch.Tensor | None:
+        loss = self.loss_fn(result, batch) if self.loss_fn else _part(result, "loss")
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            return loss
+        if self.gradients or self.loss_fn or _main_output(result) is None:
             raise ValueError(
                 "The model gave no loss. Put labels in the batches, or pass loss_fn(output, batch)."
             )
-        return loss
+        return None
+
+    def _unpadded(self, output: torch.Tensor | None, batch: Any) -> torch.Tensor | None:
+        """An encoder's own mask says nothing of its decoder's positions."""
+        if output is None or not isinstance(batch, Mapping):
+            return None
+        mask = batch.get("attention_mask")
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            mask = batch["labels"] != -100 if "labels" in batch else batch.get("decoder_attention_mask")
+        return mask.bool() if mask is not None and mask.shape == output.shape[:-1] else None
+
+    def _find_class_axis(self, batch: Any) -> int | None:
+        """The output's axis of classes, or None if it holds no logits."""
+        with self.trial(gradients=False):
+            batch = self._own_copy(batch)
+            result = self._call(batch)
+            output = _main_output(result)
+            if output is None or output.dim() < 2:
+                return None
+            axes = [
+                axis for axis in (output.dim() - 1, *range(1, output.dim() - 1)) if output.shape[axis] > 1
+            ]
+            slope = self._slope(result, output, batch)
+        if slope is not None:  # a loss on a softmax ignores a constant that is added to all the classes
+            for axis in axes:
+                if slope.sum(axis).abs().sum() < 0.02 * slope.abs().sum() / math.sqrt(output.shape[axis]):
+                    return axis
+            if output is result:
+                return None
+        is_named = _part(result, "logits") is output and output is not result
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if isinstance(labels, torch.Tensor) and labels.is_floating_point():
+            return None
+        for axis in axes:
+            if isinstance(labels, torch.Tensor) and labels.shape == output.select(axis, 0).shape:
+                return axis
+        if output.dim() == 4 and isinstance(labels, torch.Tensor) and labels.dim() == 3:
+            return 1  # a segmentation's logits are often smaller than its labels
+        return output.dim() - 1 if (is_named or output is result) and output.shape[-1] > 1 else None
+
+    def _slope(self, result: Any, output: torch.Tensor, batch: Any) -> torch.Tensor | None:
+        """The gradient of `loss_fn` at the output, if it has one."""
+        if self.loss_fn is None:
+            return None
+        leaf = output.detach().requires_grad_()
+        with torch.enable_grad():
+            loss = self._loss(map_tensors(result, lambda x, _: leaf.clone() if x is output else x), batch)
+            if loss is None or not loss.requires_grad:
+                return None
+            slope = torch.autograd.grad(loss, leaf, allow_unused=True)[0]
+        return slope if slope is not None and slope.any() and slope.isfinite().all() else None
+
+    def _require_repeats(self, batch: Any) -> None:
+        first, second = self.step(batch), self.step(batch)
+        change = output_metrics(first, second)
+        loss = 0.0 if first.loss is None else abs(float(first.loss))
+        differs = (
+            change["output_error"] > REPEATS_WITHIN or abs(change["loss_change"]) > REPEATS_WITHIN * loss
+        )
+        if any(gathered(differs, self.group)):
+            raise ValueError(
+                "Two passes of the model in float32 give different results, which would be reported as the "
+                "recipes' error. It has randomness or state that cannot be held still. Try model.eval()."
+            )
+
+
+def _part(result: Any, name: str) -> Any:
+    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, result)
+
+
+def _main_output(result: Any) -> torch.Tensor | None:
+    """The logits, or else the first floating-point tensor that is not the loss."""
+    parts = (
+        result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else ()
+    )
+    for x in _part(result, "logits"), *parts:
+        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim():
+            return x
+    return None
+
+
+def _examples(batch: Any) -> int:
+    lengths: list[int] = []
+    map_tensors(batch, lambda x, _: lengths.extend(x.shape[:1]) or x)  # type: ignore[func-returns-value]
+    return lengths[0] if lengths else 1
+
+
+def _backward(
+    loss: torch.Tensor, parameters: dict[str, Any], own: list[nn.Parameter], on_gradient: OnGradient
+) -> None:
+    """`own` are the model's parameters outside the trial, for which `parameters` may stand in."""
+
+    def hand_over(name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        on_gradient(name, gradient)
+        # Autograd keeps what a hook returns until the pass ends, so it gets zeros that take no memory.
+        is_plain = gradient.layout == torch.strided and not is_sharded(gradient)
+        return gradient.new_zeros(()).expand_as(gradient) if is_plain else None
+
+    in_use = set(parameters.values())
+    replaced = [p for p in own if p.requires_grad and p not in in_use]
+    with ExitStack() as undo:
+        for name, parameter in parameters.items():
+            undo.enter_context(parameter.register_hook(partial(hand_over, name)))
+        found = torch.autograd.grad(loss, [*replaced, *parameters.values()], allow_unused=True)
+    if any(gradient is not None for gradient in found[: len(replaced)]):
+        raise ValueError(
+            "The loss uses a 16-bit parameter that was taken from the model beforehand, which cannot run in "
+            "float32. Read it from the model inside loss_fn, or convert the model with model.float()."
+        )
+
+
+def _sharded_backward(loss: torch.Tensor, parameters: dict[str, Any], on_gradient: OnGradient) -> None:
+    """FSDP2 averages the ranks' gradients only into `.grad`."""
+    with ExitStack() as undo:
+        for parameter in parameters.values():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        loss.backward()
+        for name, parameter in parameters.items():
+            if parameter.grad is not None:
+                on_gradient(name, parameter.grad)
 
 
 def as_batches(batches: Iterable[Any]) -> list[Any]:
@@ -139,16 +248,3 @@ def as_batches(batches: Iterable[Any]) -> list[Any]:
     if not batches:
         raise ValueError("Give at least one batch.")
     return batches
-
-
-def kl_divergence(exact: torch.Tensor | None, got: torch.Tensor | None, mask: torch.Tensor | None) -> float:
-    """KL(baseline ‖ recipe) of the softmax over the last axis, in nats, averaged over unpadded positions."""
-    if exact is None or got is None:
-        return math.nan
-    if mask is not None:
-        exact, got = exact[mask], got[mask]
-    total, pairs = 0.0, [x.flatten(0, -2).split(32) for x in (exact, got)]
-    for p, q in zip(*pairs, strict=True):
-        log_p, log_q = p.double().log_softmax(-1), q.double().log_softmax(-1)
-        total += float((log_p.exp() * (log_p - log_q)).where(log_p > -math.inf, 0).sum())
-    return total / (exact.shape[:-1].numel() or math.nan)

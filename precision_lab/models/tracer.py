@@ -143,6 +143,8 @@ class Tracer(TorchFunctionMode):
         if product is None or self._recomputations.is_hand_written_dgrad(origin.name, product.weight):
             return decision, None
         self._coverage.reachable.update(origin.fused or (origin.name,))
+        if origin.fused and origin.axis is None:
+            self._coverage.fused_with[origin.layer] = origin.fused
         if not product.x.numel() or not product.weight.numel():
             return decision, None
         prepared = self._handler.prepare(product, origin, self._steps.training, recomputed)

@@ -58,11 +58,6 @@ class Quantized(Displayed):
     def stats(self) -> QuantizeStats:
         return QuantizeStats.from_totals(kernels.Totals(*self._totals.tolist()), self.values.numel())
 
-    @property
-    def amax(self) -> float:
-        """The same as `stats.amax`, without working out the other statistics."""
-        return float(self._totals[-1])
-
     def totals_and_largest_scale(self) -> tuple[Any, Any]:
         """What a run keeps. On a GPU both stay there, since reading them would wait for the kernel."""
         totals, scales = self._totals, self.scales
@@ -74,7 +69,7 @@ class Quantized(Displayed):
     @property
     def tensor_scale(self) -> float:
         """NVFP4's second level, amax / (448 × 6). It is 1 under every other rule."""
-        largest = np.array(self.amax, np.float32)
+        largest = np.array(self.stats.amax, np.float32)
         return float(arithmetic.outer_scale(largest, self._rule, self.scheme.grid, kernels.E4M3_GRID))
 
     @property

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,12 +16,14 @@ from ..common.errors import Unsupported, require_choice
 from ..common.progress import Progress
 from ..hardware import GPU, get_gpu
 from ..models.compare import compare
+from ..models.comparison import counting
 from ..models.plan import Plan
+from ..models.scores import effect, score, survey
+from ..models.shards import gathered
 from ..models.subject import LossFunction, Subject, as_batches
 from ..recipes import Notice, Recipe, RecipeLike, recipe
 from .assignment import FUSED, Assignment, relative_time, units_of
 from .result import CHOSEN, ENDS, RANDOM, SEARCHED, UNIFORM, Search, caveats, plan_of_whole_stacks
-from .scores import score_batch
 
 __all__ = ["Search", "search"]
 
@@ -98,15 +101,36 @@ def _allowed(
     )
 
 
+def _shapes(subject: Subject, batches: list[Any], convolutions: bool, recipes: Iterable[str]) -> pd.DataFrame:
+    """By layer and recipe: the layer's shape, and its FLOPs in a mean batch."""
+    own = [use for batch in batches for use in survey(subject, batch, convolutions)]
+    ranks = gathered(own, subject.group)
+    if not own:
+        raise ValueError("The model ran no product with a weight, so there is nothing to choose.")
+    by_layer = (
+        pd.DataFrame([use for rank in ranks for use in rank])
+        .drop(columns="site")
+        .groupby("layer", sort=False)
+    )
+    shapes = by_layer.first().assign(flops=by_layer.flops.sum() / (len(batches) * len(ranks)))
+    index = pd.MultiIndex.from_product([shapes.index, list(recipes)], names=["layer", "recipe"])
+    return shapes.loc[index.get_level_values("layer")].set_axis(index)
+
+
+def _limited(problem: Assignment, kind: str, limit: float) -> tuple[np.ndarray, float]:
+    """For a budget of share or time, the values whose total is bounded, and a bound that can be met."""
+    values, bound = (-problem.share, -limit) if kind == "share" else (problem.time, limit)
+    if (best := problem.total(values, problem.best(values))) > bound + 1e-9:
+        raise ValueError(
+            f"A {kind} of {percent(limit)} is out of reach: the candidates, pins and shape rules allow "
+            f"{percent(abs(best))}."
+        )
+    return values, bound
+
+
 def _choose(problem: Assignment, result: Search, kind: str, limit: float) -> np.ndarray:
     if kind in ("share", "time"):
-        values, bound = (-problem.share, -limit) if kind == "share" else (problem.time, limit)
-        if (best := problem.total(values, problem.best(values))) > bound + 1e-9:
-            raise ValueError(
-                f"A {kind} of {percent(limit)} is out of reach: the candidates, pins and shape rules allow "
-                f"{percent(abs(best))}."
-            )
-        return problem.solve(problem.harm, values, bound)
+        return problem.solve(problem.harm, *_limited(problem, kind, limit))
 
     def measured(columns: np.ndarray) -> float:
         return result.quality(problem.choice(columns))[kind == "loss_gap"]
@@ -154,7 +178,8 @@ def search(
     (kind, limit), notes, gpu = _budget(budget), list[str](), None if hardware is None else get_gpu(hardware)
     if not 0 <= gradient_weight <= 1:
         raise ValueError(f"gradient_weight must be from 0 to 1, not {gradient_weight!r}.")
-    subject, batches = Subject.of(model, loss_fn), as_batches(batches)
+    batches = as_batches(batches)
+    subject = Subject(model, loss_fn, batches[0])
     if held_out is None:
         if len(batches) < 2:
             raise ValueError(
@@ -168,22 +193,25 @@ def search(
     pins = plan_of_whole_stacks(pinned, subject.model)
     recipes = _by_name([*offered, *(_runnable(each, gpu) for each in pins.recipes.values())])
     narrowest = [each.name for each in offered if relative_time(each) == min(map(relative_time, offered))]
-    total = len(batches) + len(FRONTIER) + 3
-    steps, report = iter(range(1, total + 1)), progress or Progress("search")
+    advance = counting(len(batches) + len(FRONTIER) + 3, progress or Progress("search"))
 
-    def advance() -> None:
-        report(next(steps), total)
-
-    rows = []
-    for seed, batch in enumerate(batches):
-        rows += score_batch(subject, batch, recipes, seed)
-        advance()
-    by_layer = pd.DataFrame(rows).fillna(np.inf).groupby(["layer", "recipe"], sort=False)
-    means = by_layer[["flops", "forward", "gradient"]].sum() / len(batches)
-    scores = by_layer[["outputs", "inputs", "weight_values", "is_convolution", "fused"]].first().join(means)
+    scores = _shapes(subject, batches, convolutions, recipes)
     units = units_of(scores.index.unique("layer"), groups)
     allowed = _allowed(scores, recipes, offered, pins, gpu)
-    problem = Assignment.of(scores, recipes, units, allowed, narrowest, gradient_weight)
+    assignment = partial(
+        Assignment.of,
+        recipes=recipes,
+        units=units,
+        allowed=allowed,
+        narrowest=narrowest,
+        gradient_weight=gradient_weight,
+    )
+    if kind in ("share", "time"):  # before the scoring, which takes most of the time
+        _limited(assignment(scores.assign(forward=0.0, gradient=0.0)), kind, limit)
+    choices = {name: partial(lambda each, _: each, each) for name, each in recipes.items()}
+    found = score(subject, batches, choices, convolutions, advance)
+    scores = scores.assign(forward=effect(found, "forward"), gradient=effect(found, "gradient"))
+    problem = assignment(scores)
     result = Search(scores, recipes, units, allowed, narrowest, notes, subject, as_batches(held_out))
 
     chosen = _choose(problem, result, kind, limit)
@@ -192,7 +220,7 @@ def search(
     rival_time = problem.total(problem.time, chosen)
     result.add(ENDS, problem.choice(problem.first_and_last(rival_time)))
     advance()
-    comparison = compare(subject.model, result._held_out, [result.plan], loss_fn, progress=lambda *_: None)
+    comparison = compare(model, result._held_out, [result.plan], loss_fn, progress=lambda *_: None)
     result.verified, result._work = comparison.summary.iloc[-1].to_dict(), comparison.runs["plan"].work
     advance()
     slowest, fastest = (problem.total(problem.time, problem.best(by)) for by in (problem.harm, problem.time))

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import nn
 
 from ..common.display import Displayed, percent
 from ..hardware import GPU
 from ..models.coverage import Coverage
-from ..models.emulate import emulate
 from ..models.layers import Layers, joined
+from ..models.measuring import settled_run
+from ..models.metrics import Outcome, output_metrics
 from ..models.plan import Plan, PlanLike
-from ..models.subject import Subject, kl_divergence
+from ..models.shards import gathered
+from ..models.subject import Subject
 from ..recipes import RECIPES, Recipe, shortest
 from .assignment import Choice, relative_time
 
@@ -47,7 +48,7 @@ class Search(Displayed):
     _rows_measured: list[dict[str, Any]] = field(default_factory=list)
     _measured: dict[tuple[Any, ...], tuple[float, float]] = field(default_factory=dict)
     _work: Coverage = field(default_factory=Coverage)  # of the chosen plan, on the held-out batches
-    _exact: list[tuple[float, torch.Tensor | None]] = field(default_factory=list)
+    _exact: list[Outcome] = field(default_factory=list)
 
     @property
     def points(self) -> pd.DataFrame:
@@ -66,7 +67,7 @@ class Search(Displayed):
     @property
     def metric(self) -> str:
         """A model with no logits has no KL, and is judged by how far its loss moves."""
-        return "loss_gap" if self._exact and self._exact[0][1] is None else "kl"
+        return "loss_gap" if self._exact and not self._exact[0].is_logits else "kl"
 
     def plan_of(self, choice: Choice) -> dict[str, str | Recipe]:
         named = {name: shortest(recipe) for name, recipe in self.recipes.items()}
@@ -115,23 +116,17 @@ class Search(Displayed):
         """The mean KL, and the mean absolute change of the loss."""
         key, subject = tuple(sorted(choice.items())), self._subject
 
-        def forward(batch: Any, learning: bool = False) -> tuple[float, torch.Tensor | None]:
-            with subject.trial(gradients=learning):
-                loss, logits = subject.forward(batch)
-            return float(loss.detach()), logits
-
         if key not in self._measured:
-            self._exact = self._exact or list(map(forward, self._held_out))
-            with emulate(subject.model, self.plan_of(choice)) as run:
-                run.starts_unscaled = False
-                if run.plan.has_delayed_scaling:  # scales update only while learning
-                    forward(self._held_out[0], learning=True)
-                changes = [
-                    (kl_divergence(exact, logits, subject.unpadded(exact, batch)), abs(loss - exact_loss))
-                    for batch, (exact_loss, exact) in zip(self._held_out, self._exact, strict=True)
-                    for loss, logits in [forward(batch)]
-                ]
-            self._measured[key] = tuple(np.mean(changes, 0).tolist())
+            self._exact = self._exact or list(map(subject.step, self._held_out))
+            run = settled_run(subject, self.plan_of(choice))
+            if run.plan.has_delayed_scaling:  # scales update only while training
+                subject.step(self._held_out[0], run, training=True)
+            own = []
+            for batch, exact in zip(self._held_out, self._exact, strict=True):
+                change = output_metrics(exact, subject.step(batch, run))
+                own.append((change["kl"], abs(change["loss_change"]), exact.positions))
+            rows = np.array([row for rank in gathered(own, subject.group) for row in rank if row[2]])
+            self._measured[key] = tuple(np.average(rows[:, :2], 0, rows[:, 2]).tolist())
         return self._measured[key]
 
     def _title(self) -> str:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,7 +11,7 @@ from IPython.display import HTML, display
 
 from ..common.errors import require_choice
 from ..loading import load
-from ..models.compare import Comparison
+from ..models.comparison import Comparison
 from ..models.train import DEFAULT_RECIPES, STEPS
 from ..planning.result import Search
 from ..recipes import RecipeLike
@@ -36,7 +35,11 @@ STARTING = "Starting. The first run on a machine is compiling the kernels, which
 class Explorer(widgets.VBox):
     """Four tabs, also reachable as `tensor`, `gemm`, `delayed` and `inputs`."""
 
-    def __init__(self, x: Any, inputs: Any, device: torch.device | str | None, files: bool) -> None:
+    def __init__(
+        self, x: Any, inputs: Any, device: torch.device | str | None, files: bool, code: str = "tensors"
+    ) -> None:
+        """`code` is the Python that gives the mapping x."""
+        self._mapping_code = code
         path = os.fspath(x) if isinstance(x, str | os.PathLike) else None
         self._device, self.inputs, self.tabs = device, InputsView(inputs), widgets.Tab()
         self.opener = Opener(self._show, path or "") if files else None
@@ -46,7 +49,11 @@ class Explorer(widgets.VBox):
         self.tabs.observe(self._open_tab, "selected_index")
 
     def _show(self, x: Any, path: str | None) -> None:
-        given = {} if x is None else user_sources(x, self._device, path)
+        given = (
+            {}
+            if x is None
+            else user_sources(x, self._device, f"lab.load({path!r})" if path else self._mapping_code, path)
+        )
         default = "cuda" if torch.cuda.is_available() and not path else "cpu"
         own = next(iter(given.values())).load().device if given and not path else None
         device = torch.device(own or self._device or default)
@@ -75,6 +82,10 @@ class Explorer(widgets.VBox):
         self.view.start()
 
 
+def _captured(tensors: dict[str, torch.Tensor], code: str) -> Explorer:
+    return Explorer(tensors, None, None, False, code)
+
+
 def explore(
     x: torch.Tensor | Mapping[str, Any] | str | os.PathLike[str] | Comparison | Search | None = None,
     inputs: Any = None,
@@ -86,10 +97,10 @@ def explore(
     With no argument it opens on tensors from a real language model, on the GPU if there is one. Your own
     tensors stay on their device unless `device` is given. `inputs` is the tree for the input-casting tab.
     `files=False` leaves out the controls that open files.
-    Given the result of `compare`, it shows that model's layers, and given that of `search`, its plans.
+    Given the result of `compare`, it shows the causes of each gap, and given that of `search`, its plans.
     """
     if isinstance(x, Comparison | Search):
-        view = SearchView(x) if isinstance(x, Search) else ComparisonView(x, partial(explore, files=False))
+        view = SearchView(x) if isinstance(x, Search) else ComparisonView(x, _captured)
         view.stand_alone()
         return view
     notice = display(HTML(STARTING), display_id=True) if get_ipython() else None

@@ -1,4 +1,4 @@
-"""The view of a comparison of recipes on a model."""
+"""The view of a comparison: which layers cause a recipe's gap, and what keeping them wide would do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,67 +6,168 @@ from typing import Any
 import ipywidgets as widgets
 
 from ..common.display import percent
-from ..figures.comparison import METRICS, layer_heatmap, layer_matrix
-from ..models.compare import YARDSTICK, Comparison
-from .tensor import RECIPES
-from .view import Drawing, View, buttons, dispose, dropdown, row
+from ..figures.comparison import CAUSES, METRICS, cause_cells, cause_map, layer_heatmap, layer_matrix
+from ..models.comparison import Comparison
+from ..ops.scheme import Scheme
+from ..recipes import OPERANDS
+from .view import Drawing, View, buttons, dispose, row
+
+SHOWN = {
+    "share": "Causes",
+    "gradient_share": "Causes in gradients",
+    "rel_error": "Error",
+    "scale": "Scale",
+    "clipped_fraction": "Clipped",
+    "flushed_fraction": "Flushed",
+}
+FIRST_CAST_IN = {"x": "fprop", "weight": "fprop", "dy": "dgrad"}
 
 
 class ComparisonView(View):
-    """`open_tensors` makes the explorer that a click opens, which is then `explorer`."""
+    """`selected` are the layers to keep wide. `open_tensors(tensors, code)` makes a click's `explorer`."""
 
-    def __init__(self, comparison: Comparison, open_tensors: Callable[[dict[str, Any]], Any]) -> None:
+    def __init__(self, comparison: Comparison, open_tensors: Callable[[dict[str, Any], str], Any]) -> None:
         super().__init__()
         self._comparison, self._open_tensors = comparison, open_tensors
         self.explorer: Any = None
+        self._picked: list[str] | None = None  # None stands for the top cause
+        self._opened: tuple[str, str] | None = None  # the layer and the tensor in the explorer
 
     def build(self) -> list[widgets.Widget]:
         names = list(self._comparison.runs)
+        shown = [
+            (title, key)
+            for key, title in SHOWN.items()
+            if self._comparison.has_gradients or key != "gradient_share"
+        ]
         c = self.controls = {
             "recipe": buttons("Recipe", names, names[-1]),
-            "metric": dropdown("Show", [(title, key) for key, title in METRICS.items()]),
+            "metric": buttons("Show", shown, "share"),
         }
-        return [widgets.HTML(self._comparison._repr_html_()), row(c["recipe"], c["metric"])]
+        self._keep_button = widgets.Button(
+            description="Keep the selected layers wide", button_style="primary", layout={"width": "auto"}
+        )
+        self._keep_button.on_click(lambda _: self.keep_wide())
+        return [row(c["recipe"], c["metric"], self._keep_button)]
+
+    def stand_alone(self) -> None:
+        super().stand_alone()
+        self.children = [*self.children, widgets.HTML(self._comparison._repr_html_())]
+
+    @property
+    def selected(self) -> list[str]:
+        if self._picked is not None:
+            return self._picked
+        top = self._comparison.top_cause(self["recipe"], self["metric"] == "gradient_share")
+        return [] if top is None else [top]
+
+    def control_changed(self, name: str) -> None:
+        if name == "recipe":
+            self._picked = None
+            if self._opened:
+                self._open(*self._opened)
+        if self["metric"] in CAUSES:
+            self._close_explorer()
 
     def draw(self) -> Drawing:
+        self._keep_button.layout.display = None if self["metric"] in CAUSES else "none"
+        return self._draw_causes() if self["metric"] in CAUSES else self._draw_casts()
+
+    def _badge(self, text: str) -> str:
+        run = self._comparison.runs[self["recipe"]]
+        return f"{text} · {' + '.join(dict.fromkeys(entry.key[-1] for entry in run.entries))} · {run.device}"
+
+    # Causes
+
+    def _draw_causes(self) -> Drawing:
+        comparison, name, column, selected = self._comparison, self["recipe"], self["metric"], self.selected
+        gradients = column == "gradient_share"
+        causes = comparison.causes[comparison.causes.recipe == name].set_index("layer")
+        self._cells = cause_cells(comparison, name)
+        is_measured = self._picked is None or comparison.has_measured(name, selected)
+        if is_measured:
+            sentence = comparison.headline(name, self._picked, gradients)
+        elif selected:
+            count = f"{selected[0]} has" if len(selected) == 1 else f"These {len(selected)} layers have"
+            share = percent(causes[column][selected].sum())
+            sentence = f"{count} an estimated {share} of {name}'s gap. Press the button to measure that."
+        else:
+            sentence = "No layer is selected."
+        self._keep_button.disabled = is_measured or not selected
+        self.note(
+            "Click cells to select layers to keep wide. A cell's share is an estimate; hover for its parts."
+        )
+        code = f"lab.figures.causes(comparison, {name!r}, {gradients=}, selected={selected!r}).show()"
+        if selected:
+            code += f"\nprint(comparison.headline({name!r}, {selected!r}, {gradients=}))"
+            code += f"\nplan = comparison.plan_keeping_wide({name!r}, {selected!r})"
+        spec = cause_map(comparison, name, column, selected)
+        return Drawing(spec, sentence, self._badge("measured" if is_measured else "estimated"), code)
+
+    def keep_wide(self) -> None:
+        """Measures the recipe with the selected layers wide."""
+        with self.showing_errors():
+            self._keep_button.disabled = True
+            self.note("Running the batches again…")
+            self._comparison.keep_wide(self["recipe"], self.selected)
+            self.refresh()
+
+    # Each cast's own statistics
+
+    def _draw_casts(self) -> Drawing:
         name, metric = self["recipe"], self["metric"]
         matrix = self._matrix = layer_matrix(self._comparison, name, metric)
-        overall = self._comparison.summary.loc[name]
-        tensor, layer = matrix.drop(index="gradient", errors="ignore").stack().idxmax()
-        yardstick = (
-            ""
-            if name == YARDSTICK
-            else f", {overall.grad_error_vs_bf16:.3g} times as much as {YARDSTICK} does"
-        )
-        sentence = (
-            f"{name} changes the gradient by {percent(overall.grad_error)}{yardstick}; the worst cast is "
-            f"{tensor} of {layer} ({METRICS[metric].lower()} {percent(matrix.loc[tensor, layer])})."
-        )
-        self.note("Click a cell to open that tensor in the explorer.")
-        run = self._comparison.runs[name]
-        backends = " + ".join(dict.fromkeys(entry[0][-1] for entry in run.entries))
-        code = f"print(comparison)\nlab.figures.layers(comparison, {name!r}, {metric!r}).show()"
-        return Drawing(
-            layer_heatmap(matrix, f"{METRICS[metric]} under {name}"),
-            sentence,
-            f"{backends} · {run.device}",
-            code,
-        )
+        casts, what = matrix.drop(index="gradient", errors="ignore").stack().dropna(), METRICS[metric].lower()
+        show = "{:.3g}".format if metric == "scale" else percent
+        if casts.empty or casts.min() == casts.max():
+            sentence = f"Under {name}, the {what} is {show(casts.max() if len(casts) else 0)} for every cast."
+        else:
+            tensor, layer = casts.idxmax()
+            sentence = (
+                f"Under {name}, the {what} runs from {show(casts.min())} to {show(casts.max())}, in "
+                f"{tensor} of {layer}. That describes each tensor alone: Causes shows which matter."
+            )
+        if not self._opened:
+            self.note("Click a cell to open that tensor in the explorer.")
+        code = f"lab.figures.layers(comparison, {name!r}, {metric!r}).show()"
+        spec = layer_heatmap(matrix, f"{METRICS[metric]} under {name}", show)
+        return Drawing(spec, sentence, self._badge("measured"), code)
 
     def heatmap_clicked(self, row: float, column: float) -> None:
         with self.showing_errors():
-            layer, tensor = self._matrix.columns[round(column)], self._matrix.index[round(row)]
-            self.note(f"Running the first batch again to capture {layer}…")
-            tensors = {f"{name} of {layer}": x for name, x in self._comparison.capture(layer).items()}
-            self.children = [child for child in self.children if child is not self.explorer]
-            if self.explorer:
-                dispose(self.explorer)
-            self.explorer = self._open_tensors(tensors)
-            preset = {"fp8_current": "fp8"}.get(self["recipe"], self["recipe"])
-            chosen = f"{tensor} of {layer}"
-            self.explorer.tensor.set(
-                tensor=chosen if chosen in tensors else next(iter(tensors)),
-                recipe=preset if preset in RECIPES else "fp8",
-            )
-            self.children = [*self.children, self.explorer]
-            self.note(f"Below: the tensors of {layer}, in full precision.")
+            if self["metric"] not in CAUSES:
+                self._open(self._matrix.columns[round(column)], self._matrix.index[round(row)])
+            elif (layer := self._cells.get((round(row), round(column)))) is not None:
+                selected = self.selected
+                self._picked = (
+                    [each for each in selected if each != layer] if layer in selected else [*selected, layer]
+                )
+                self.refresh()
+
+    def _close_explorer(self) -> None:
+        self.children = [child for child in self.children if child is not self.explorer]
+        if self.explorer:
+            dispose(self.explorer)
+        self.explorer = self._opened = None
+
+    def _open(self, layer: str, tensor: str) -> None:
+        """Shows the very tensor that the recipe cast in the first batch, under that cast."""
+        name = self["recipe"]
+        self._close_explorer()
+        self.note(f"Running the first batch again to capture {layer}…")
+        tensors = self._comparison.capture(layer, name)
+        if not tensors:
+            self.note(f"{layer} is not cast in the first batch under {name}, so there is nothing to open.")
+            return
+        tensor = tensor if tensor in tensors else "x"  # the gradient's row has no cast of its own
+        recipe = self._comparison.runs[name].plan[layer]
+        assert recipe
+        self.explorer = self._open_tensors(tensors, f"comparison.capture({layer!r}, {name!r})")
+        casts: dict[str, Scheme] = {
+            each: getattr(recipe, product).schemes[OPERANDS[product].index(each)]
+            for each, product in FIRST_CAST_IN.items()
+        }
+        self.explorer.tensor.show(tensor, casts)
+        self.explorer.gemm.show("x", "weight", recipe)
+        self._opened, self.children = (layer, tensor), [*self.children, self.explorer]
+        self.note(f"Below: {layer} in the first batch, under {name}. A cell is a mean over all the batches.")

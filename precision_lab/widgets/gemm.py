@@ -1,6 +1,7 @@
 """The tab that multiplies two matrices."""
 
 import math
+import re
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,10 +13,12 @@ from ..backends import device, gemm
 from ..common.display import percent
 from ..common.errors import Unsupported
 from ..figures.gemm import overview
-from ..formats import get_format
+from ..formats import FORMATS, get_format
 from ..hardware import GPUS
-from ..ops.scheme import SCHEMES, get_scheme
+from ..ops.scheme import SCHEMES, get_scheme, scheme_name
 from ..ops.tensor_core import can_run
+from ..recipes import Recipe
+from .options import offer
 from .sources import Source, synthetic_sources
 from .view import Drawing, View, badge, buttons, dropdown, keywords, row
 
@@ -48,6 +51,29 @@ class GemmView(View):
         self._left, self._right = (
             sources | synthetic_sources(place, (ROWS, LONGEST), seed) for seed in (0, 1)
         )
+        self._opening: tuple[str, str, Recipe] | None = None
+
+    def show(self, a: str, b: str, recipe: Recipe) -> None:
+        """Makes the tab open on a times the transpose of b, as the recipe's fprop."""
+        self._opening = a, b, recipe
+
+    def _open_on(self, a: str, b: str, recipe: Recipe) -> None:
+        c, product, gpu = self.controls, recipe.fprop, recipe.hardware
+        left, right = product.schemes
+        inputs = scheme_name(left) if left == right and scheme_name(left) else product.schemes
+        accumulate = product.accumulate.name if product.accumulate in FORMATS.values() else product.accumulate
+        hardware = "" if gpu is None else gpu.name if GPUS.get(gpu.name) == gpu else gpu
+        c["a"].value, c["b"].value = a, b
+        for name, label, value in (
+            ("inputs", f"{recipe.name}'s fprop", inputs),
+            ("accumulate", str(accumulate), accumulate),
+            ("hardware", str(hardware), hardware),
+            ("promote_every", "", product.promote_every(gpu) or 0),
+            ("out", "", recipe.output_dtype.name),
+        ):
+            offer(c[name], label, value)
+            c[name].value = value
+        c["promote_every"].disabled = not hardware
 
     def build(self) -> list[widgets.Widget]:
         weight = "mlp_weight" if "mlp_weight" in self._right else None
@@ -62,6 +88,8 @@ class GemmView(View):
             "accumulate": buttons("Accumulate in", ["fp32", "fp16", "bf16"], "fp32"),
             "out": buttons("Output", outputs, "bf16"),
         }
+        if self._opening:
+            self._open_on(*self._opening)
         gemm(torch.ones(1), torch.ones(1), accumulate="bf16")  # compiles now rather than at a later click
         rows = ("a", "b"), ("inputs",), ("hardware", "promote_every"), ("accumulate", "out")
         return [row(*(c[name] for name in names)) for names in rows]
@@ -74,8 +102,9 @@ class GemmView(View):
         return {"inputs": self["inputs"], "accumulate": self["accumulate"], **promotion}
 
     def _able_gpus(self) -> list[str]:
-        scheme, interval = get_scheme(self["inputs"]), self._shared_settings().get("promote_every")
-        settings = (scheme, scheme), get_format(self["accumulate"]), interval
+        left, right = self["inputs"] if isinstance(self["inputs"], tuple) else (self["inputs"],) * 2
+        interval = self._shared_settings().get("promote_every")
+        settings = (get_scheme(left), get_scheme(right)), get_format(self["accumulate"]), interval
         return [name for name, gpu in GPUS.items() if can_run(gpu, *settings)]
 
     def control_changed(self, name: str) -> None:
@@ -108,17 +137,21 @@ class GemmView(View):
         code = (
             f"a = lab.studies.as_matrix({left.code})[-{ROWS}:, :{k}]\n"
             f"b = lab.studies.as_matrix({right.code})[:{ROWS}, :{k}].T\n"
-            f"settings = dict({keywords(settings)})\n"
+            f"settings = dict({_as_code(settings)})\n"
             "g = lab.gemm(a, b, **settings)\n"
             "print(g)\n"
             "lab.figures.error_against_k(lab.studies.error_against_k(a, b, **settings)).show()"
         )
         if not gpus.empty:
-            code += f"\nlab.figures.compare_gpus(lab.studies.compare_gpus(a, b, {keywords(shared)})).show()"
+            code += f"\nlab.figures.compare_gpus(lab.studies.compare_gpus(a, b, {_as_code(shared)})).show()"
         if step:
             code += "\nlab.figures.accumulation_step(g.explain((0, 0))).show()"
         label = badge("emulated", a.device) + ("" if real is None else " · stars: torch")
         return Drawing(spec, describe(table), label, code)
+
+
+def _as_code(settings: dict[str, Any]) -> str:
+    return re.sub(r"\b(Scheme|Format|GPU|TensorCore)\(", r"lab.\1(", keywords(settings))
 
 
 def _real_kernel(

@@ -55,7 +55,9 @@ def sample_sources(device: torch.device) -> dict[str, Source]:
     }
 
 
-def user_sources(x: Any, device: Device, path: str | None = None) -> dict[str, Source]:
+def user_sources(
+    x: Any, device: Device, mapping_code: str = "tensors", path: str | None = None
+) -> dict[str, Source]:
     """A tensor, or the floating-point tensors of a mapping. Those of a file are read when they are chosen."""
     tensors = x if isinstance(x, Mapping) else {"tensor": require_float_tensor(x)}
     if isinstance(x, Tensors):
@@ -72,7 +74,7 @@ def user_sources(x: Any, device: Device, path: str | None = None) -> dict[str, S
         return (studies.excerpt(tensors[name]) if sizes[name] > WHOLE else tensors[name]).detach().to(device)
 
     def source(name: Any) -> Source:
-        code = f"{f'lab.load({path!r})' if path else 'tensors'}[{name!r}]" if x is tensors else "tensor"
+        code = f"{mapping_code}[{name!r}]" if x is tensors else "tensor"
         note = f"This tensor is {x.notes[name]}. " if isinstance(x, Tensors) and name in x.notes else ""
         if sizes[name] > WHOLE:
             note += (

@@ -14,6 +14,7 @@ from ..formats import FORMATS
 from ..kernels import ROUNDINGS
 from ..ops.quantize import Quantized
 from ..ops.scheme import SCALE_RULES, SCHEMES, Scheme, get_scheme, scheme_code, scheme_name
+from .options import offer
 from .sources import Source
 from .view import Drawing, View, badge, buttons, checkbox, dropdown, row, slider
 
@@ -62,7 +63,7 @@ def describe(q: Quantized, typical: float) -> str:
 
 def _settings(scheme: Scheme) -> dict[str, Any]:
     return {
-        "format": scheme.format.name,
+        "format": scheme.format.name if FORMATS.get(scheme.format.name) == scheme.format else scheme.format,
         "block": scheme.block or WHOLE,
         "scale": scheme.scale,
         "rounding": scheme.rounding,
@@ -75,6 +76,17 @@ class TensorView(View):
         super().__init__()
         self._sources = sources
         self._compared: tuple[Any, Any] = None, None
+        self._casts: dict[str, Scheme] = {}
+
+    def show(self, tensor: str, casts: dict[str, Scheme]) -> None:
+        """Opens a tensor. Whenever one of `casts` is chosen, it opens under its own scheme."""
+        self.start()
+        self._casts = casts
+        for scheme in casts.values():
+            for name, value in _settings(scheme).items():
+                if isinstance(control := self.controls[name], widgets.Dropdown):
+                    offer(control, str(value), value)
+        self.set(tensor=tensor, **_settings(casts[tensor]))
 
     def build(self) -> list[widgets.Widget]:
         c = self.controls = {
@@ -116,6 +128,9 @@ class TensorView(View):
         """The recipe buttons and the parts below them follow each other."""
         if name == "find":
             self._list(self._found() or [self["tensor"]])
+        elif name == "tensor" and self["tensor"] in self._casts:
+            self.set(**_settings(self._casts[self["tensor"]]))
+            self.control_changed("format")
         elif name == "recipe" and self["recipe"]:
             self.set(**_settings(get_scheme(self["recipe"])))
         elif name in _settings(SCHEMES["fp8"]):

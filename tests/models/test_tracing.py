@@ -47,7 +47,7 @@ def test_compare_inside_another_models_run():
     expected = compared()
     with lab.emulate(teacher, "nvfp4") as run:
         assert compared().equals(expected)
-    assert run.table().empty and expected.kl["mxfp4"] > 0
+    assert run.table().empty and expected.output_error["mxfp4"] > 0
 
 
 def test_a_model_that_is_called_inside_but_is_no_submodule_is_listed():

@@ -5,10 +5,12 @@ import os
 from unittest import mock
 
 import moe
+import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -20,10 +22,10 @@ world, batches = dist.group.WORLD, torch.randn(3, 64, 32) * torch.rand(3, 64, 1)
 original = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = init_device_mesh("cpu", (2,))
-    fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model[0], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def train(model, name, data, group):
@@ -96,5 +98,38 @@ assert (
     list(run.table().layer.unique()) == [f"up.{2 * dist.get_rank() + i}" for i in (0, 1)]
     and run.coverage == 1
 )
+
+
+def cross_entropy(output, batch):
+    return torch.nn.functional.cross_entropy(output, batch[1])
+
+
+# compare and search under FSDP2. Blocks of 32 rows never cross the ranks' halves of a batch.
+labelled = [(x, torch.randint(32, (64,), generator=torch.Generator().manual_seed(0))) for x in batches]
+halves = [tuple(part.chunk(2)[dist.get_rank()] for part in batch) for batch in labelled]
+for gradients in True, False:
+    alone = lab.compare(original, labelled, ["mxfp4"], cross_entropy, gradients=gradients)
+    model = sharded(copy.deepcopy(original))
+    together = lab.compare(model, halves, ["mxfp4"], cross_entropy, gradients=gradients)
+    columns = ["kl", "loss_change", "perplexity", "top1_agreement", "coverage"]
+    columns += ["grad_error", "grad_bias"] if gradients else []
+    assert np.allclose(together.summary.loc["mxfp4", columns], alone.summary.loc["mxfp4", columns], 1e-3)
+    assert np.allclose(together.causes.share, alone.causes.share, atol=0.05)
+    assert together.headline("mxfp4") == alone.headline("mxfp4") and all(
+        p.grad is None for p in model.parameters()
+    )
+searches = [
+    lab.search(*pair, ["mxfp4"], 0.5, loss_fn=cross_entropy)
+    for pair in ((original, labelled), (model, halves))
+]
+assert searches[0].plan == searches[1].plan and np.allclose(*(each.points.kl[0] for each in searches), 1e-3)
+
+narrow = copy.deepcopy(original).bfloat16()
+alone = lab.compare(narrow, labelled, ["mxfp4"], cross_entropy).summary.loc["mxfp4"]
+with pytest.raises(lab.Unsupported, match="param_dtype="):
+    lab.compare(sharded(copy.deepcopy(narrow)), halves, ["mxfp4"], cross_entropy)
+model = sharded(narrow, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32))
+together = lab.compare(model, halves, ["mxfp4"], cross_entropy).summary.loc["mxfp4"]
+assert np.allclose(together[["kl", "grad_error"]], alone[["kl", "grad_error"]], 1e-2)
 dist.barrier()
 os._exit(0)  # torch's gloo threads can abort a normal exit while FSDP2's mesh still holds the group

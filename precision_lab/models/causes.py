@@ -1,0 +1,77 @@
+"""Each layer's share of a recipe's gap, and the plan that keeps some layers wide."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from glob import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..recipes import Recipe, recipe
+from .capture import Use
+from .emulate import Emulation
+from .layers import joined
+from .plan import Plan, require_matches
+from .scores import TENSORS, score
+from .subject import Subject
+
+COLUMNS = ["share", "x", "weight", "gradient_share", "gradient_x", "gradient_weight", "gradient_dy"]
+
+
+def _recipe_of(plan: Plan, use: Use) -> Recipe | None:
+    chosen = plan[use.site]
+    return chosen if chosen and (chosen.convolutions or not use.is_convolution) else None
+
+
+def _as_shares(parts: pd.DataFrame) -> pd.DataFrame:
+    """Of each recipe's total. Layers that overflow take all of it, and where nothing is lost, all are 0."""
+    overflows = np.isinf(parts)
+    parts = parts.mask(overflows.any(axis=1).groupby("recipe").transform("any"), overflows * 1.0, axis=0)
+    totals = parts.sum(axis=1).groupby("recipe").transform("sum")
+    return parts.div(totals.where(totals > 0, 1), axis=0)
+
+
+def find_causes(
+    subject: Subject, batches: list[Any], runs: Mapping[str, Emulation], advance: Callable[[], object]
+) -> pd.DataFrame:
+    """A row for each recipe and layer, with the largest share of each recipe first."""
+    convolutions = any(each.convolutions for run in runs.values() for each in run.plan.recipes.values())
+    candidates = {name: partial(_recipe_of, run.plan) for name, run in runs.items()}
+    scores = score(subject, batches, candidates, convolutions, advance, detailed=True)
+    outputs = _as_shares(pd.DataFrame({tensor: scores[f"forward {tensor}"] for tensor in TENSORS[:2]}))
+    gradients = _as_shares(
+        pd.DataFrame(
+            {f"gradient_{t}": scores[f"gradient {t}"] + scores[f"gradient_by_forward {t}"] for t in TENSORS}
+        )
+    )
+    gradients = gradients.assign(gradient_share=gradients.sum(axis=1)) * (1 if subject.gradients else np.nan)
+    table = outputs.assign(share=outputs.sum(axis=1)).join(gradients).reset_index()
+    table = table.assign(order=table.recipe.map(list(runs).index)).sort_values(
+        ["order", "share"], ascending=[True, False]
+    )
+    return table[["recipe", "layer", *COLUMNS]].reset_index(drop=True)
+
+
+def wider(run: Emulation, layer: str) -> str:
+    """The preset that keeps a layer wide: bf16, unless it has 16 bits already."""
+    sites = [layer, *(joined(layer, str(i)) for i in range(run.layers.stacks.get(layer, 0)))]
+    inside = sites + [site for site, _ in run.work.covered if site.startswith(f"{layer}.")]
+    return "bf16" if any((each := run.plan[site]) and each.is_narrow for site in inside) else "fp32"
+
+
+def plan_keeping_wide(run: Emulation, layers: Iterable[str]) -> dict[str, Recipe]:
+    """The run's plan, with these layers and all inside them wide, whichever globs name them."""
+    layers, plan = list(layers), dict(run.plan.recipes)
+    require_matches([escape(layer) for layer in layers], run.layers)
+    covered = [site for site, _ in run.work.covered]
+    convolutions = any(each.convolutions for each in plan.values())
+    for layer in layers:
+        wide = recipe(wider(run, layer), convolutions=convolutions)
+        inside = [site for site in covered if site.startswith(f"{layer}.")]
+        for name in [layer, *run.work.fused_with.get(layer, ()), *inside]:
+            if Plan(plan, run.layers)[name] != wide:
+                for alias in run.layers.aliases(name):
+                    plan.pop(escape(alias), None)
+                plan[escape(name)] = wide
+    return plan

@@ -1,0 +1,197 @@
+"""The result of `compare`, and the experiments that find the cause of a gap."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from glob import escape
+from itertools import count
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..common import torch_private
+from ..common.display import Displayed, percent
+from ..common.errors import require_choice
+from ..common.progress import Progress
+from ..recipes import Recipe, recipe
+from .causes import find_causes, plan_keeping_wide, wider
+from .coverage import share_text
+from .emulate import Emulation
+from .measuring import Measured, measure, settled_run
+from .subject import Subject
+
+YARDSTICK = "bf16"
+GAPS = {
+    "kl": "KL",
+    "output_error": "outputs' error",
+    "loss_change": "change of the loss",
+    "grad_error": "gradients' error",
+}
+NOTICEABLE = 0.1  # a layer is called a cause if keeping it wide removes this much of the gap
+
+
+def counting(total: int, report: Callable[[int, int], object]) -> Callable[[], object]:
+    """A function that reports one more piece of work as done."""
+    done = count(1)
+    return lambda: report(next(done), total)
+
+
+class Comparison(Displayed):
+    """Means over the batches; each `_sem` column is a standard error. `lab.explore` draws the causes."""
+
+    def __init__(
+        self, measured: Measured, runs: dict[str, Emulation], subject: Subject, batches: list[Any]
+    ) -> None:
+        self.summary, self.layers, self.tensors = measured
+        self.runs, self._subject, self._batches = runs, subject, batches
+        for metric in "kl", "grad_error":
+            self.summary[f"{metric}_vs_bf16"] = self.summary[metric] / self.summary[metric][YARDSTICK]
+        self._kept_wide: dict[tuple[str, frozenset[str]], pd.Series] = {}
+        self._model_state = self._state_of_model()
+
+    @property
+    def has_gradients(self) -> bool:
+        return self._subject.gradients
+
+    @property
+    def metric(self) -> str:
+        """The column of `summary` that is the outputs' gap: the KL, if the model gives logits."""
+        return next(
+            (name for name in ("kl", "output_error") if self.summary[name].notna().any()), "loss_change"
+        )
+
+    def _state_of_model(self) -> list[Any]:
+        model = self._subject.model
+        versions = [None if p.is_inference() else torch_private.version_of(p) for p in model.parameters()]
+        return [[] if self._subject.group else versions, [module.training for module in model.modules()]]
+
+    def _require_same_model(self) -> None:
+        if self._state_of_model() != self._model_state:
+            raise RuntimeError(
+                "The model has been trained or changed since this comparison. Compare it again."
+            )
+
+    @cached_property
+    def causes(self) -> pd.DataFrame:
+        """Each layer's estimated share of each recipe's gap. It is computed when first read.
+
+        `share` is of the outputs' gap, and is the sum of `x` and `weight`. `gradient_share` is of the
+        gradients' squared error, and is the sum of the three columns after it.
+        """
+        self._require_same_model()
+        advance = counting(len(self._batches), Progress("causes"))
+        return find_causes(self._subject, self._batches, self.runs, advance)
+
+    def top_cause(self, recipe: str, gradients: bool = False) -> str | None:
+        """The layer with the largest share, or None if the recipe loses nothing."""
+        require_choice("recipe", recipe, self.runs)
+        shares = self.causes[self.causes.recipe == recipe].set_index("layer")[
+            "gradient_share" if gradients else "share"
+        ]
+        return str(shares.idxmax()) if shares.max() > 0 else None
+
+    def plan_keeping_wide(self, recipe: str, layers: Iterable[str] | str) -> dict[str, Recipe]:
+        """The recipe as a plan, with these layers in bf16, or in fp32 where they are 16-bit already."""
+        require_choice("recipe", recipe, self.runs)
+        return plan_keeping_wide(self.runs[recipe], [layers] if isinstance(layers, str) else layers)
+
+    def keep_wide(self, recipe: str, layers: Iterable[str] | str) -> pd.Series:
+        """The row that `summary` would have for `plan_keeping_wide`, from real passes over the batches."""
+        layers = [layers] if isinstance(layers, str) else list(layers)
+        if not self.has_measured(recipe, layers):
+            self._require_same_model()
+            run = settled_run(
+                self._subject, self.plan_keeping_wide(recipe, layers), self.runs[recipe].backend
+            )
+            advance = counting(len(self._batches), Progress("keep wide"))
+            summary = measure(self._subject, self._batches, {recipe: run}, advance).summary
+            self._kept_wide[recipe, frozenset(layers)] = summary.iloc[0]
+        return self._kept_wide[recipe, frozenset(layers)]
+
+    def has_measured(self, recipe: str, layers: Iterable[str]) -> bool:
+        return (recipe, frozenset(layers)) in self._kept_wide
+
+    def headline(self, recipe: str, layers: Iterable[str] | None = None, gradients: bool = False) -> str:
+        """One sentence on the top cause, or on these layers. Its figures come from keeping them wide."""
+        top, metric = self.top_cause(recipe, gradients), "grad_error" if gradients else self.metric
+        whose = f"{recipe}'s gap" + (" in the gradients" if gradients else "")
+        if top is None:
+            return f"No layer changes the {'gradients' if gradients else 'outputs'} under {recipe}."
+        layers = [top] if layers is None else list(layers)
+        before, after = (
+            abs(row[metric]) for row in (self.summary.loc[recipe], self.keep_wide(recipe, layers))
+        )
+        show = percent if metric.endswith("error") else "{:.3g}".format
+        one, wide = (
+            len(layers) == 1,
+            " or ".join(sorted({wider(self.runs[recipe], layer) for layer in layers})),
+        )
+        subject = (layers[0] or "The model's own weight") if one else f"These {len(layers)} layers"
+        change = f"in {wide} takes the {GAPS[metric]} from {show(before)} to {show(after)}"
+        experiment = f"keeping {'it' if one else 'them'} {change}"
+        if math.isfinite(after) and not math.isfinite(before):
+            return f"{subject} overflow{'s' if one else ''} under {recipe}; {experiment}."
+        # Independent errors add up in the KL, and in the squares of the others.
+        removed = 1 - (after / before) ** (1 if metric == "kl" else 2) if before else 0.0
+        if removed >= NOTICEABLE:
+            return f"{subject} cause{'s' if one else ''} about {removed:.0%} of {whose}; {experiment}."
+        if layers == [top]:
+            return f"No single layer causes much of {whose}. The likeliest is {top}, and {experiment}."
+        return f"{subject} cause{'s' if one else ''} little of {whose}; {experiment}."
+
+    def capture(self, layer: str, recipe_name: str | None = None) -> dict[str, torch.Tensor]:
+        """The layer's x, weight and dy before their casts, from running the first batch again.
+
+        The rest of the model is in full precision, or under the named recipe.
+        """
+        self._require_same_model()
+        plan = (
+            recipe("fp32", convolutions=True) if recipe_name is None else self.runs[recipe_name].plan.recipes
+        )
+        backend = "auto" if recipe_name is None else self.runs[recipe_name].backend
+        run = settled_run(
+            self._subject, plan, backend, capture=escape(layer) if layer else "*", capture_mb=math.inf
+        )
+        self._subject.step(self._batches[0], run, (lambda *_: None) if self.has_gradients else None)
+        return {tensor: x.float() for (name, tensor), x in run.captured.items() if name == layer}
+
+    def _title(self) -> str:
+        return "Each recipe against full precision (± standard error over the batches)"
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        columns: dict[str, tuple[str, Callable[[float], str]]] = {
+            "coverage": ("coverage", share_text),
+            "loss_change": ("loss change", "{:.2g}".format),
+            "perplexity": ("perplexity", "{:.4g}".format),
+            "kl": ("KL", "{:.2g}".format),
+            "kl_vs_bf16": (f"× {YARDSTICK}", "{:,.0f}".format),
+            "top1_agreement": ("top-1 agreement", "{:.1%}".format),
+            "output_error": ("outputs' error", percent),
+            "routing_change": ("experts changed", "{:.1%}".format),
+            "grad_cosine": ("gradient cosine", "{:.4f}".format),
+            "grad_bias": ("gradient bias", "{:.1%}".format),
+        }
+        shown = [name for name in columns if self.summary[name].notna().any()]
+        if self.metric == "kl":
+            shown.remove("output_error")
+        yield "recipe", *(columns[name][0] for name in shown)
+        for name, row in self.summary.iterrows():
+            yield str(name), *(_with_error(row, column, columns[column][1]) for column in shown)
+
+    def _footnotes(self) -> Iterator[str]:
+        if math.isfinite(perplexity := self.summary.baseline_perplexity.iloc[0]):
+            yield f"The perplexity in full precision is {perplexity:.4g}."
+        names_by_omissions: dict[str, list[str]] = {}
+        for name, run in self.runs.items():
+            names_by_omissions.setdefault("; ".join(run.work.omissions()), []).append(name)
+        for omissions, names in names_by_omissions.items():
+            if omissions:
+                whose = f" under {' and '.join(map(repr, names))}" if len(names_by_omissions) > 1 else ""
+                yield f"Left out{whose}, as a share of the matrix FLOPs: {omissions}."
+
+
+def _with_error(row: pd.Series, column: str, show: Callable[[float], str]) -> str:
+    has_error = column in ("loss_change", "kl", "output_error", "grad_cosine", "grad_bias")
+    error = row[f"{column}_sem"] if has_error else math.nan
+    return f"{show(row[column])} ± {show(error)}" if math.isfinite(error) else show(row[column])

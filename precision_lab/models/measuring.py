@@ -1,0 +1,91 @@
+"""Runs batches under several plans, and measures each against full precision."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from . import records
+from .emulate import Emulation, emulate
+from .gradients import Baseline, by_layer
+from .metrics import gradient_metrics, output_metrics, routing_change, weighted_means
+from .plan import PlanLike
+from .shards import gathered
+from .subject import Subject
+
+_BY_POSITION = ["kl", "top1_agreement", "output_error", "routing_change"]
+_BY_TARGET = ["loss_change", "grad_cosine", "grad_bias", "grad_error"]
+
+
+class Measured(NamedTuple):
+    summary: pd.DataFrame  # by recipe
+    layers: pd.DataFrame  # by recipe and layer
+    tensors: pd.DataFrame  # by recipe, layer, product and tensor
+
+
+def settled_run(subject: Subject, plan: PlanLike, backend: str = "auto", **settings: Any) -> Emulation:
+    """As it would be after many steps: no delayed scale is still at its first value of 1."""
+    run = emulate(subject.model, plan, backend, subject.group, **settings)
+    run.starts_unscaled = False
+    return run
+
+
+def measure(
+    subject: Subject, batches: list[Any], runs: Mapping[str, Emulation], advance: Callable[[], object]
+) -> Measured:
+    """A batch counts by its unpadded positions, and for the loss and the gradients by its targets."""
+    overall, layers, casts = [], [], []
+    for batch in batches:
+        baseline = Baseline(subject, batch)
+        exact = baseline.outcome
+        weights = {"positions": exact.positions, "targets": exact.targets or exact.positions}
+        for name, run in runs.items():
+            first_step = run.steps
+            got, sums = baseline.against(run)
+            whole = np.concatenate([*sums.values()]).sum(0) if sums else np.full(3, np.nan)
+            overall.append(
+                {
+                    "recipe": name,
+                    **output_metrics(exact, got),
+                    "routing_change": routing_change(exact, got),
+                    **gradient_metrics(whole),
+                    **weights,
+                    "scored": got.targets,
+                    "surprise": got.surprise,
+                    "exact_surprise": exact.surprise,
+                }
+            )
+            for layer, products in by_layer(subject, sums).items():
+                layers.append({"recipe": name, "layer": layer, **gradient_metrics(products), **weights})
+            casts.append(records.table(run.entries.rows(subject.group, first_step)).assign(recipe=name))
+            advance()
+        del baseline  # or two sets of gradients would be held while the next is made
+
+    overall, layers = (
+        [row for rank in gathered(rows, subject.group) for row in rank] for rows in (overall, layers)
+    )
+    summary = _summary(pd.DataFrame(overall))
+    summary["coverage"] = [run.coverage for run in runs.values()]
+    table = pd.DataFrame(layers, columns=["recipe", "layer", *_BY_TARGET[1:], "targets"])
+    by_layers = weighted_means(table.drop(columns="targets"), ["recipe", "layer"], table.targets)
+    return Measured(summary, by_layers, _tensors(pd.concat([each for each in casts if len(each)] or casts)))
+
+
+def _summary(table: pd.DataFrame) -> pd.DataFrame:
+    parts = [
+        weighted_means(table[["recipe", *columns]], ["recipe"], table[weight])
+        for columns, weight in ((_BY_TARGET, "targets"), (_BY_POSITION, "positions"))
+    ]
+    totals = table.groupby("recipe", sort=False)[["surprise", "exact_surprise", "scored"]].agg(np.add.reduce)
+    with np.errstate(over="ignore"):
+        perplexity = np.exp(
+            totals[["surprise", "exact_surprise"]].div(totals.scored.where(totals.scored > 0), axis=0)
+        )
+    return pd.concat([*parts, perplexity.set_axis(["perplexity", "baseline_perplexity"], axis=1)], axis=1)
+
+
+def _tensors(casts: pd.DataFrame) -> pd.DataFrame:
+    keys = ["recipe", "layer", "product", "tensor"]
+    means = weighted_means(casts.drop(columns=["step", "backend"]), keys, casts.tokens)
+    return means[[column for column in means if not column.endswith("_sem")]]

@@ -1,0 +1,159 @@
+"""One pass of a user's model in float32, which leaves the model and every random generator as they were."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..common import torch_private
+from ..common.errors import Unsupported
+from .shards import is_fully_sharded, is_sharded
+from .widening import Widened, is_narrow, stored
+
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+
+
+class Trial(TorchFunctionMode):
+    """Watches the pass for its top-k choices, its cross-entropy, and any write to a weight.
+
+    Given the `choices` of an earlier trial, it makes those again, so that each token meets the same experts.
+    As a mode, it also keeps torch's fused attention off, which would otherwise run in the baseline alone.
+    """
+
+    def __init__(self, weights: list[torch.Tensor], choices: list[tuple[int, torch.Tensor]]) -> None:
+        super().__init__()
+        self.choices: list[
+            tuple[int, torch.Tensor]
+        ] = []  # how many there were to choose from, and the chosen
+        self.surprise: torch.Tensor | float = 0.0  # the sum of −log p over the targets
+        self.targets: torch.Tensor | int = 0
+        self._repeated = choices
+        self._unwritten = {torch_private.storage_address(x): x for x in weights}
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+            self._before_write(args[0] if args else kwargs.get("tensor"))
+        elif kwargs.get("max_norm") is not None:  # an embedding then rescales the rows that it reads
+            self._before_write(args[1])
+        elif kwargs.get("out") is not None:
+            self._before_write(kwargs["out"])
+        result = func(*args, **kwargs)
+        if name in ("topk", "argmax") and args:
+            return self._chosen(name, result, *args, **kwargs)
+        if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
+            ignored = kwargs.get("ignore_index", -100)
+            self.surprise += func(args[0].detach(), args[1], ignore_index=ignored, reduction="sum").double()
+            self.targets += (args[1] != ignored).sum()
+        return result
+
+    def _chosen(self, name: str, result: Any, scores: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        rest = args[1:] if name == "topk" else args
+        axis = rest[0] if rest else kwargs.get("dim", -1 if name == "topk" else None)
+        if axis is None or not scores.dim():
+            return result
+        indices = result.indices if name == "topk" else result
+        if (
+            len(self.choices) < len(self._repeated)
+            and self._repeated[len(self.choices)][1].shape == indices.shape
+        ):
+            indices = self._repeated[len(self.choices)][1]
+            result = (
+                torch.return_types.topk((scores.gather(axis, indices), indices))
+                if name == "topk"
+                else indices
+            )
+        self.choices.append((scores.shape[axis], indices))
+        return result
+
+    def _before_write(self, target: Any) -> None:
+        for x in target if isinstance(target, list | tuple) else [target]:
+            if not isinstance(x, torch.Tensor) or not torch_private.has_storage(stored(x)):
+                continue
+            if (weight := self._unwritten.pop(torch_private.storage_address(stored(x)), None)) is not None:
+                memory = weight.new_empty(0).set_(weight.untyped_storage())
+                self._overwritten.append((memory, memory.clone()))
+
+    def undo_writes(self) -> None:
+        for memory, saved in self._overwritten:
+            memory.copy_(saved)
+
+
+def _hold_generators(model: nn.Module, undo: ExitStack) -> None:
+    """The global generators of torch, NumPy and Python, and those that the model's modules hold."""
+    undo.enter_context(torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}))
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(random.setstate, random.getstate())
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if isinstance(value, np.random.Generator):
+            undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif isinstance(value, np.random.RandomState | torch.Generator):
+            undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+        elif type(value) is random.Random:
+            undo.callback(value.setstate, value.getstate())
+
+
+def _stand_in(parameter: torch.Tensor, module: nn.Module) -> torch.Tensor:
+    values = parameter.detach()
+    is_copied = values.dim() < 2 or isinstance(module, nn.RNNBase) or is_sharded(values)  # cuDNN needs memory
+    return nn.Parameter(values.float() if is_copied else Widened(values), parameter.requires_grad)
+
+
+def _replace_tensors(model: nn.Module, widen: bool, undo: ExitStack) -> None:
+    """Copies take the buffers' places, and float32 stand-ins those of 16-bit parameters. Ties are kept."""
+    replacements: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        buffers, parameters = torch_private.own_buffers(module), torch_private.own_parameters(module)
+        for tensors in (buffers, parameters) if widen else (buffers,):
+            for name, x in list(tensors.items()):
+                undo.callback(tensors.__setitem__, name, x)
+                if x is None or nn.parameter.is_lazy(x) or (tensors is parameters and not is_narrow(x)):
+                    continue
+                if x not in replacements:
+                    dtype = torch.float32 if widen and is_narrow(x) else x.dtype
+                    replacements[x] = (
+                        _stand_in(x, module) if tensors is parameters else x.to(dtype, copy=True)
+                    )
+                tensors[name] = replacements[x]
+
+
+def _require_float32(module: nn.Module, _: Any) -> None:
+    if any(is_narrow(p) and not is_sharded(p) for p in module.parameters()):
+        raise Unsupported(
+            "The baseline runs in float32, and FSDP2 gathers this model's weights in 16 bits. Shard it with "
+            "mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32). The shards can stay 16-bit."
+        )
+
+
+@contextmanager
+def trial(
+    model: nn.Module, widen: bool, gradients: bool, choices: list[tuple[int, torch.Tensor]] | None = None
+) -> Iterator[Trial]:
+    """Every trial starts from the same state, so each draws the same dropout."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.set_grad_enabled(gradients))
+        for kind in {"cpu", *(p.device.type for p in model.parameters())}:
+            undo.enter_context(torch.autocast(kind, enabled=False))
+        sharded: list[Any] = [module for module in model.modules() if is_fully_sharded(module)]
+        for module in sharded:
+            module.reshard()
+            undo.callback(module.reshard)
+            undo.enter_context(module.register_forward_pre_hook(_require_float32))
+        _hold_generators(model, undo)
+        plain = [p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided]
+        for parameter in plain:
+            undo.callback(setattr, parameter, "data", parameter.data)  # the model may rebind it
+        watcher = Trial([parameter.data for parameter in plain], choices or [])
+        undo.callback(watcher.undo_writes)
+        _replace_tensors(model, widen and not sharded, undo)
+        yield undo.enter_context(watcher)

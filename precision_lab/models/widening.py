@@ -1,0 +1,66 @@
+"""Running a 16-bit model in float32 without a float32 copy of its weights."""
+
+from typing import Any
+
+import torch
+
+from ..common import torch_private
+from ..common.errors import Unsupported
+
+_aten = torch.ops.aten
+_LOOKUPS = {_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default}
+
+
+def is_narrow(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.itemsize < 4
+
+
+class Widened(torch.Tensor):
+    """A float32 tensor whose values are stored in a narrower one.
+
+    Each op converts the values that it reads, and views stay narrow. Autograd therefore saves no float32
+    weight, and still computes float32 gradients.
+    """
+
+    __torch_function__ = torch_private.no_torch_function
+    stored: torch.Tensor
+
+    def __new__(cls, stored: torch.Tensor) -> "Widened":
+        result = torch_private.tensor_without_memory(cls, stored, torch.float32)
+        result.stored = stored
+        return result
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Widened({self.stored!r})"
+
+    def data_ptr(self) -> int:
+        raise Unsupported(
+            "The model hands a 16-bit weight to a kernel of its own, which cannot run it in float32. "
+            "Convert the model first, with model.float()."
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if isinstance(first, Widened) and op.is_view and op is not _aten.view.dtype:
+            views = op(first.stored, *args[1:], **kwargs)
+            return Widened(views) if isinstance(views, torch.Tensor) else [Widened(view) for view in views]
+        if isinstance(first, Widened) and op in _LOOKUPS:
+            return op(first.stored, *args[1:], **kwargs).float()
+        wide = _converted(args)
+        result = op(*wide, **{name: _converted(value) for name, value in kwargs.items()})
+        if isinstance(first, Widened) and result is wide[0]:  # the op worked in place
+            first.stored.copy_(result)
+            return first
+        return result
+
+
+def _converted(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_converted(each) for each in value]
+    return value.stored.float() if isinstance(value, Widened) else value
+
+
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """The tensor that holds x's values."""
+    return x.stored if isinstance(x, Widened) else x

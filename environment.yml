@@ -11,6 +11,7 @@ dependencies:
   - safetensors>=0.8
   - psutil
   - scipy
+  - tqdm
   - plotly
   - anywidget
   - ipywidgets

@@ -10,6 +10,7 @@ dependencies:
   - safetensors>=0.8
   - psutil
   - scipy
+  - tqdm
   - plotly
   - anywidget
   - ipywidgets

@@ -1,30 +1,63 @@
-"""A progress line for long work."""
+"""A progress bar for long work."""
 
 import sys
+import threading
 import time
+from functools import cache
+from typing import Any, TextIO
 
-QUIET_SECONDS, WIDTH = 2.0, 30
+QUIET_SECONDS = 2.0
+WITH_TOTAL, WITHOUT_TOTAL = "{desc} |{bar:30}| {n}/{total}, {remaining} left", "{desc} {n}"
+
+
+@cache
+def _bar_class() -> Any:
+    """tqdm's text bar, or None without tqdm. Its widget, once closed, is an error in a reloaded notebook."""
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        return None
+
+    class Bar(tqdm):
+        monitor_interval = 0  # the monitor is a thread that outlives the bar
+
+    Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
+    return Bar
+
+
+def _watched_stream() -> TextIO | None:
+    if type(sys.stdout).__module__.startswith("ipykernel"):
+        return sys.stdout  # a notebook paints stderr red
+    return sys.stderr if sys.stderr is not None and sys.stderr.isatty() else None
 
 
 class Progress:
     """Call it with (done, total). It shows in a notebook or a terminal, once the work has taken a while."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._next, self._shown = label, time.monotonic() + QUIET_SECONDS, 0
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-        self._stream = sys.stdout if in_notebook else sys.stderr if on_terminal else None
+        self._label, self._quiet_until = label, time.monotonic() + QUIET_SECONDS
+        self._stream = _watched_stream()
+        self._bar: Any = None
 
     def __call__(self, done: int, total: int | None = None) -> None:
         if done == total:
             self.clear()
-        elif self._stream and time.monotonic() >= self._next:
-            filled = WIDTH * done // (total or 1)
-            count = f"{'█' * filled}{'·' * (WIDTH - filled)} {done}/{total}" if total else str(done)
-            print(line := f"\r{self._label} {count}", end="", file=self._stream, flush=True)
-            self._next, self._shown = time.monotonic() + 0.2, len(line)
+        elif self._bar is not None:
+            self._bar.total = total or self._bar.total
+            self._bar.update(done - self._bar.n)
+        elif self._stream and time.monotonic() >= self._quiet_until and (bar_class := _bar_class()):
+            self._bar = bar_class(
+                desc=self._label,
+                initial=done,
+                total=total,
+                bar_format=WITH_TOTAL if total else WITHOUT_TOTAL,
+                file=self._stream,
+                leave=False,
+                miniters=1,
+                position=0,  # nested bars share a line, since a notebook cannot move the cursor up
+            )
 
     def clear(self) -> None:
-        if self._shown:
-            print(f"\r{' ' * self._shown}\r", end="", file=self._stream, flush=True)
-        self._shown = 0
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

@@ -213,6 +213,7 @@ def search(
     scores = scores.assign(forward=effect(found, "forward"), gradient=effect(found, "gradient"))
     problem = assignment(scores)
     result = Search(scores, recipes, units, allowed, narrowest, notes, subject, as_batches(held_out))
+    result.pinned = {layer: pin.name for layer in allowed.index if (pin := pins[layer])}
 
     chosen = _choose(problem, result, kind, limit)
     result.add(CHOSEN, problem.choice(chosen))

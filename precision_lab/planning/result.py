@@ -43,6 +43,7 @@ class Search(Displayed):
     notes: list[str]
     _subject: Subject
     _held_out: list[Any]
+    pinned: dict[str, str] = field(default_factory=dict)  # the recipe's name for each pinned layer
     verified: dict[str, float] = field(default_factory=dict)  # the chosen plan's row of `compare`
     choices: list[Choice] = field(default_factory=list)  # for each row of `points`
     _rows_measured: list[dict[str, Any]] = field(default_factory=list)

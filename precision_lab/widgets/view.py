@@ -1,6 +1,6 @@
 """What every tab shares: controls above a sentence, a figure that updates in place, and its code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from html import escape
@@ -42,6 +42,14 @@ def buttons(
     return control
 
 
+def button(description: str, action: Callable[[], object], primary: bool = False) -> widgets.Button:
+    control = widgets.Button(
+        description=description, button_style="primary" if primary else "", layout={"width": "auto"}
+    )
+    control.on_click(lambda _: action())
+    return control
+
+
 def checkbox(description: str, value: bool = False) -> widgets.Checkbox:
     return widgets.Checkbox(description=description, value=value, indent=False, **_compact())
 
@@ -78,6 +86,24 @@ def dispose(widget: Any) -> None:
         if part is not None and part is not assets():
             dispose(part)
     widget.close()
+
+
+class Message(widgets.HTML):
+    """A line of text that answers the controls above it. `text` is what it says."""
+
+    text = ""
+
+    def tell(self, text: str) -> None:
+        self._show(text, "plab-hint")
+
+    def warn(self, text: str) -> None:
+        self._show(text, "plab-warning")
+
+    def clear(self) -> None:
+        self.text = self.value = ""
+
+    def _show(self, text: str, css_class: str) -> None:
+        self.text, self.value = text, f'<div class="{css_class}">{escape(text)}</div>'
 
 
 class View(widgets.VBox):

@@ -1,17 +1,22 @@
 """The view of a search: pick a point of the frontier, edit its plan, and measure it again."""
 
+import math
 from typing import Any
 
 import ipywidgets as widgets
 
 from ..common.display import percent
-from ..figures.plans import frontier_panel, layer_grid, plan_panel
-from ..figures.style import compose
+from ..figures.plans import frontier_beside_plan, frontier_panel, layer_grid, plan_panel, unmeasured_at
 from ..planning.result import EDITED, Search
 from ..recipes import Recipe, recipe_code
-from .view import Drawing, View, buttons, dropdown, row
+from .plan_rules import PlanRules
+from .view import Drawing, Message, View, button, buttons, dropdown, row
 
 HINT = "Click a point to see its plan. Click a cell, or pick a layer above, to change that layer's recipe."
+EDITS_AT_RISK = (
+    "Your edits are not measured yet. Press Measure to keep them as a point, "
+    "or Discard edits to open the point that you clicked."
+)
 
 
 class SearchView(View):
@@ -19,76 +24,119 @@ class SearchView(View):
 
     def __init__(self, search: Search) -> None:
         super().__init__()
-        self._search, self._selected, self._choice = search, 0, dict(search.choices[0])
+        self._search, self._rules, self._choice = search, PlanRules(search), dict(search.choices[0])
+        self._selected = 0  # the point on show, or the one that the edits started from
+        self._requested: int | None = None  # a point that was clicked while there were edits
+        self._fixed = [layer for layer in self._choice if len(self._rules.options(layer)) == 1]
+        self.message = Message(layout={"min_height": "40px"})  # a second line must not move the cells
 
     @property
     def plan(self) -> dict[str, str | Recipe]:
         return self._search.plan_of(self._choice)
 
+    @property
+    def is_measured(self) -> bool:
+        return self._choice == self._search.choices[self._selected]
+
     def build(self) -> list[widgets.Widget]:
         layers = list(self._choice)
-        c = self.controls = {
+        self.controls = {
             "layer": dropdown("Layer", layers),
             "recipe": buttons("Recipe", list(self._search.recipes), self._choice[layers[0]]),
         }
-        self._measure_button = widgets.Button(description="Measure", button_style="primary")
-        self._measure_button.on_click(lambda _: self.measure())
-        self.note(HINT)
-        return [row(c["layer"], c["recipe"], self._measure_button)]
-
-    def _unit(self, layer: str) -> list[str]:
-        return next(unit for unit in self._search.units if layer in unit)
-
-    def _options(self, layer: str) -> list[str]:
-        allowed = self._search.allowed.loc[self._unit(layer)].all()
-        return list(allowed.index[allowed])
+        self._measure_button = button("Measure", self.measure, primary=True)
+        self._discard_button = button("Discard edits", self.discard)
+        self.message.tell(HINT)
+        return [row(*self.controls.values(), self._measure_button, self._discard_button), self.message]
 
     def control_changed(self, name: str) -> None:
-        layer = self["layer"]
-        self.note(HINT)
-        if name == "recipe" and self["recipe"] in self._options(layer):
-            self._choice |= dict.fromkeys(self._unit(layer), self["recipe"])
-        elif name == "recipe":
-            self.note(f"{layer} is pinned, or its shape rules {self['recipe']} out.")
+        layer, self._requested = self["layer"], None
+        if name == "point":
+            self.message.tell(HINT)
+        elif name == "layer":
+            self.message.tell(self._rules.explain(layer) or HINT)
+        elif name == "cell":
+            self._edit(layer, self._next_recipe(layer))
+        else:
+            self._edit(layer, self["recipe"])
         self.controls["recipe"].value = self._choice[layer]
 
-    def point_clicked(self, point: int) -> None:
-        self._selected, self._choice = point, dict(self._search.choices[point])
-        self._changed("point", None)
+    def _next_recipe(self, layer: str) -> str:
+        options, current = self._rules.options(layer), self._choice[layer]
+        # `Search.measure` can add a plan that breaks the rules.
+        return options[(options.index(current) + 1) % len(options) if current in options else 0]
+
+    def _edit(self, layer: str, recipe: str) -> None:
+        options = self._rules.options(layer)
+        if recipe not in options or len(options) == 1:
+            self.message.warn(self._rules.explain(layer))
+            return
+        self.message.tell(self._rules.explain(layer) or HINT)
+        self._choice |= dict.fromkeys(self._rules.unit(layer), recipe)
+        if not self.is_measured and self._choice in self._search.choices:
+            self._selected = self._search.choices.index(self._choice)
 
     def heatmap_clicked(self, row: float, column: float) -> None:
         grid = layer_grid(list(self._choice))
         kind = list(dict.fromkeys(kind for kind, _ in grid))[round(row)]
         if (layer := grid.get((kind, round(column)))) is not None:
-            options = self._options(layer)
-            following = options[(options.index(self._choice[layer]) + 1) % len(options)]
-            self._choice |= dict.fromkeys(self._unit(layer), following)
-            self.controls["layer"].value = layer
-            self._changed("cell", None)
+            with self._drawing_once():
+                self.controls["layer"].value = layer
+                self._changed("cell", None)
+
+    def point_clicked(self, point: int) -> None:
+        if self.is_measured:
+            self._open(point)
+        else:
+            self._requested = point
+            self.message.warn(EDITS_AT_RISK)
+
+    def _open(self, point: int) -> None:
+        self._selected, self._choice = point, dict(self._search.choices[point])
+        self._changed("point", None)
+
+    def discard(self) -> None:
+        self._open(self._selected if self._requested is None else self._requested)
 
     def measure(self) -> None:
+        if self.is_measured:  # a double click's second half arrives once the first has finished
+            return
+        self._measure_button.disabled = True
+        self.message.tell("Running the held-out batches…")
         with self.showing_errors():
-            self.note("Running the held-out batches…")
-            self._search.add(EDITED, self._choice)
-            self.point_clicked(len(self._search.choices) - 1)
+            try:
+                self._search.add(EDITED, self._choice)
+            finally:
+                self._measure_button.disabled = False
+                self.message.tell(HINT)
+            self._open(len(self._search.choices) - 1)
+
+    def _quality(self) -> str:
+        if not self.is_measured:
+            return "Press Measure for its quality."
+        search = self._search
+        name, values = "KL" if search.metric == "kl" else "loss gap", search.points[search.metric]
+        if not math.isfinite(values[self._selected]):
+            return f"Its {name} is not finite, so it has no point on the left."
+        against = f", against {values[0]:.3g} for the chosen plan" if self._selected else ""
+        return f"Its {name} is {values[self._selected]:.3g}{against}."
 
     def draw(self) -> Drawing:
-        search, point = self._search, self._search.points.iloc[self._selected]
-        edited, estimate = self._choice != search.choices[self._selected], search.estimate(self._choice)
-        self._measure_button.disabled = not edited
-        quality = f"{'KL' if search.metric == 'kl' else 'loss gap'} is {point[search.metric]:.3g}"
+        search, measured = self._search, self.is_measured
+        self._measure_button.disabled = self._discard_button.disabled = measured
+        estimate = search.estimate(self._choice)
+        if measured:
+            family, frontier = search.points.family[self._selected], frontier_panel(search, self._selected)
+        else:
+            family, frontier = EDITED, unmeasured_at(frontier_panel(search), estimate["time"])
         sentence = (
-            f"This {EDITED if edited else point.family} plan has {percent(estimate['share'])} of the FLOPs "
+            f"This {family} plan has {percent(estimate['share'])} of the FLOPs "
             f"in {' or '.join(search.narrowest)}, for an estimated {estimate['time']:.2f}× of bf16's matmul "
-            f"time and {estimate['weight_memory']:.2f}× of its weights' memory. "
-            + ("Press Measure for its quality." if edited else f"Its {quality}.")
+            f"time and {estimate['weight_memory']:.2f}× of its weights' memory. {self._quality()}"
         )
-        plan = plan_panel(search, self._choice)
-        height = max(420, 130 + 20 * len(plan.y["tickvals"]))
-        spec = compose(
-            [(frontier_panel(search, self._selected), (0, 0.42), (0, 1)), (plan, (0.58, 1), (0, 1))], height
-        )
-        return Drawing(spec, sentence, "quality measured · cost estimated", _code(self.plan))
+        plan = plan_panel(search, self._choice, self._rules.unit(self["layer"]), self._fixed)
+        label = f"quality {'measured' if measured else 'unknown'} · cost estimated"
+        return Drawing(frontier_beside_plan(frontier, plan), sentence, label, _code(self.plan))
 
 
 def _code(plan: dict[str, Any]) -> str:

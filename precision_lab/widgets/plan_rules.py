@@ -27,7 +27,7 @@ class PlanRules:
             sentences.append(f"{layer} is tied to {named}: the search's groups give them one recipe.")
         if pinned := [each for each in (layer, *self.unit(layer)) if each in self._search.pinned]:
             recipe = self._search.pinned[pinned[0]]
-            sentences.append(f"{pinned[0]} is pinned to {recipe}. To free it, search again without that pin.")
+            sentences.append(f"{pinned[0]} is pinned to {recipe}, by the search's pinned argument.")
         else:
             sentences += self._refusals(layer)
         return " ".join(sentences)

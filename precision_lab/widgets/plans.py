@@ -28,7 +28,8 @@ class SearchView(View):
         self._selected = 0  # the point on show, or the one that the edits started from
         self._requested: int | None = None  # a point that was clicked while there were edits
         self._fixed = [layer for layer in self._choice if len(self._rules.options(layer)) == 1]
-        self.message = Message(layout={"min_height": "40px"})  # a second line must not move the cells
+        self.message = Message().add_class("plab-message")
+        self.add_class("plab-editor")
 
     @property
     def plan(self) -> dict[str, str | Recipe]:

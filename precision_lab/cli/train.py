@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ..common.errors import require_integer
 from ..formats import FORMATS
-from ..models.optimizer import Updates
+from ..models.optimizer import LEARNING_RATE, Updates
 from ..models.train import LOG_VERSION, STEPS, Row, train_steps
 from ..recipes import DTYPES, RECIPES, Notice, Recipe, recipe
 
@@ -34,6 +34,9 @@ def add_command(commands: Any) -> argparse.ArgumentParser:
     command.add_argument("--no-fp8", action="store_true", help="an error under a low-precision preset")
     command.add_argument("--steps", type=int, default=STEPS)
     command.add_argument("--seed", type=int, default=0)
+    command.add_argument(
+        "--learning-rate", type=float, default=LEARNING_RATE, help="at its peak (default: %(default)s)"
+    )
     command.add_argument("--no-master-weights", action="store_true")
     command.add_argument("--state-format", choices=list(FORMATS), default="fp32", help="of Adam's moments")
     command.add_argument("--stochastic-rounding", action="store_true", help="of the updates")
@@ -63,7 +66,11 @@ def run(options: argparse.Namespace) -> int:
     with warnings.catch_warnings(action="ignore", category=Notice):  # they are printed with the recipe
         chosen = recipe(options.precision, options.dtype, fp8=False if options.no_fp8 else None)
     updates = Updates(
-        not options.no_master_weights, options.state_format, options.stochastic_rounding, options.loss_scaling
+        not options.no_master_weights,
+        options.state_format,
+        options.stochastic_rounding,
+        options.loss_scaling,
+        options.learning_rate,
     )
     steps, seed = require_integer("--steps", options.steps, 1), require_integer("--seed", options.seed, 0)
     if "WORLD_SIZE" not in os.environ:

@@ -1,12 +1,14 @@
 """The curves of a training run."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 
 from .style import (
     CLEAR,
     SERIES,
-    TEXT,
     Panel,
     Spec,
     axis_title,
@@ -17,14 +19,56 @@ from .style import (
     plain_text,
 )
 
+LEGEND_PIXELS = 760
+WEIGHT_LABELS = {
+    "master": "master weights",
+    "nearest": "rounding to nearest",
+    "stochastic": "stochastic rounding",
+}
 
-def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
-    """Means over short windows of steps. The band spans the first recipe's seeds."""
-    last = steps or int(log.step.max()) + 1
-    window = max(last // 60, 1)
-    means = log.groupby(["recipe", "seed", log.step // window * window + window // 2], sort=False).mean()
-    first, seed = log.recipe.iloc[0], log.seed.iloc[0]
-    seeds = means.loss[first].unstack("seed")
+
+class Curve(NamedTuple):
+    """One recipe with one way to keep the weights."""
+
+    label: str
+    recipe: str
+    weights: str  # a key of WEIGHT_LABELS
+    rows: pd.DataFrame  # from its first seed
+    all_seeds: pd.DataFrame
+
+
+def curves_of(log: pd.DataFrame) -> list[Curve]:
+    """The log's curves, each labelled with what tells it from the others."""
+    log = log.reset_index(drop=True)
+    # Older logs lack these columns.
+    flags = log.reindex(columns=["master_weights", "stochastic_rounding"])
+    weights = np.select(
+        [flags.stochastic_rounding.eq(True), flags.master_weights.eq(False)],
+        ["stochastic", "nearest"],
+        "master",
+    )
+    several_recipes, several_weights = log.recipe.nunique() > 1, len(set(weights)) > 1
+    curves = []
+    for (recipe, kept), rows in log.groupby([log.recipe, weights], sort=False):
+        label = recipe
+        if several_weights:
+            label = f"{recipe} with {WEIGHT_LABELS[kept]}" if several_recipes else WEIGHT_LABELS[kept]
+        curves.append(Curve(label, recipe, kept, rows[rows.seed == rows.seed.iloc[0]], rows))
+    return curves
+
+
+def _means(rows: pd.DataFrame, column: str, window: int) -> pd.Series:
+    """Each window's mean, at the middle of its steps."""
+    means = rows[["step", column]].groupby(rows.step // window).mean()
+    return means.set_index("step")[column]
+
+
+def _seed_band(curve: Curve, window: int) -> list[Spec]:
+    seeds = pd.DataFrame(
+        {seed: _means(rows, "loss", window) for seed, rows in curve.all_seeds.groupby("seed")}
+    )
+    if seeds.shape[1] < 2:
+        return []
     edge = {
         "type": "scatter",
         "mode": "lines",
@@ -35,58 +79,95 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
     band = {
         "fill": "tonexty",
         "fillcolor": "rgba(127,127,127,0.25)",
-        "name": f"{plain_text(first)} over {seeds.shape[1]} seeds",
+        "name": f"{plain_text(curve.label)} over {seeds.shape[1]} seeds",
     }
-    noise = [
+    return [
         edge | {"y": finite(seeds.min(axis=1)), "showlegend": False},
         edge | band | {"y": finite(seeds.max(axis=1))},
     ]
 
-    def lines(column: str) -> list[Spec]:
-        traces = []
-        for number, name in enumerate(log.recipe.unique()):
-            values, (color, dash) = means[column][name][seed], SERIES[number % len(SERIES)]
-            traces.append(
-                {
-                    "type": "scatter",
-                    "mode": "lines",
-                    "name": plain_text(name),
-                    "legendgroup": str(number),
-                    "showlegend": column == "loss",
-                    "x": values.index.tolist(),
-                    "y": log2(values) if column == "dy_scale" else finite(values),
-                    "line": {"color": color, "dash": dash},
-                }
-            )
-        return traces
 
-    x, share = {"range": [0, last], "nticks": 4}, {"tickformat": ".2~p", "rangemode": "tozero", "nticks": 4}
-    loss = {
-        "type": "log",
-        "tickvals": [m * 10.0**e for e in range(-3, 3) for m in (1, 2, 5)],
-        "tickformat": "~g",
-        **axis_title("nats"),
-    }
-    diverged = ", ".join(map(plain_text, log.recipe[~np.isfinite(log.loss)].unique()))
-    note = [
-        {"text": f"not finite: {diverged}", "x": last, "xanchor": "right", "font": {"color": TEXT}}
-    ] * bool(diverged)
-    traces = (noise if seeds.shape[1] > 1 else []) + lines("loss")
-    small = [
-        Panel("Largest dy scale", lines("dy_scale"), x, log2_axis(means.dy_scale)),
-        Panel("Clipped", lines("clipped_fraction"), x, share),
-        Panel("Flushed", lines("flushed_fraction"), x, share),
-        Panel("Updates lost", lines("updates_lost"), x, share),
-    ]
-    placed = [(panel, (0.275 * i, 0.275 * i + 0.175), (0, 0.26)) for i, panel in enumerate(small)]
-    return compose(
-        [
-            (
-                Panel("Training loss", traces, x | {"nticks": 8} | axis_title("step"), loss, labels=note),
-                (0, 1),
-                (0.45, 1),
-            ),
-            *placed,
-        ],
-        500,
+def _lines(curves: list[Curve], column: str, window: int) -> list[Spec]:
+    traces = []
+    for number, curve in enumerate(curves):
+        values = _means(curve.rows, column, window)
+        lap, place = divmod(number, len(SERIES))  # when the colours repeat, their dashes do not
+        # Stochastic rounding follows the master weights so closely that it would hide a thin line.
+        is_underlay = curve.weights == "master" and any(other.weights == "stochastic" for other in curves)
+        color, dash = SERIES[place][0], SERIES[(place + lap) % len(SERIES)][1]
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "lines",
+                "name": plain_text(curve.label),
+                "legendgroup": str(number),
+                "showlegend": column == "loss",
+                "x": values.index.tolist(),
+                "y": log2(values) if column == "dy_scale" else finite(values),
+                "line": {"color": color, "dash": dash, "width": 6 if is_underlay else 2},
+                "opacity": 0.45 if is_underlay else 1,
+                "hoverlabel": {"namelength": -1},
+            }
+        )
+    return traces
+
+
+def _loss_panel(curves: list[Curve], last: int, window: int) -> Panel:
+    traces = _seed_band(curves[0], window) + _lines(curves, "loss", window)
+    drawn = [loss for trace in traces for loss in trace["y"] if loss] or [1.0]
+    y = {"type": "log", "tickformat": "~g", **axis_title("nats")}
+    if 4 < max(drawn) / min(drawn) < 1000:  # plotly's own ticks suit narrower and wider ranges
+        y["tickvals"] = [m * 10.0**e for e in range(-4, 5) for m in (1, 2, 5)]
+    labels = []
+    if ended := [plain_text(curve.label) for curve in curves if not np.isfinite(curve.rows.loss).all()]:
+        labels.append({"text": f"not finite: {', '.join(ended)}", "x": last, "xanchor": "right"})
+    return Panel(
+        "Training loss", traces, {"range": [0, last], "nticks": 8, **axis_title("step")}, y, labels=labels
     )
+
+
+def _legend_rows(names: list[str]) -> int:
+    """An estimate for a laptop's screen. plotly wraps a legend into columns as wide as its widest entry."""
+    widths = [45 + 7 * len(name) for name in names]
+    if sum(widths) <= LEGEND_PIXELS:
+        return 1
+    return math.ceil(len(names) / max(LEGEND_PIXELS // max(widths), 1))
+
+
+def blank(height: int) -> Spec:
+    """An empty figure, for a training that has not yet made a step."""
+    spec = compose([], height)
+    spec["layout"] |= {"xaxis": {"visible": False}, "yaxis": {"visible": False}}
+    return spec
+
+
+def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
+    """Means over short windows of steps. The band spans the first curve's seeds."""
+    curves, last = curves_of(log), steps or int(log.step.max()) + 1
+    window, x = max(last // 60, 1), {"range": [0, last], "nticks": 4}
+
+    def shares(title: str, column: str, least_top: float = 0) -> Panel:
+        y = {"tickformat": ".2~p", "rangemode": "tozero", "nticks": 4}
+        traces = _lines(curves, column, window)
+        if max((abs(share) for trace in traces for share in trace["y"] if share), default=0) <= least_top:
+            y["range"] = [-0.05 * (least_top or 0.01), least_top or 0.01]
+        return Panel(title, traces, x, y)
+
+    scales = pd.concat([_means(curve.rows, "dy_scale", window) for curve in curves])
+    small = [
+        Panel("Largest dy scale", _lines(curves, "dy_scale", window), x, log2_axis(scales)),
+        shares("Clipped", "clipped_fraction"),
+        shares("Flushed", "flushed_fraction"),
+        # The least top keeps float32's own rounding from filling the panel.
+        shares("Movement lost", "movement_lost", least_top=0.01)
+        if "movement_lost" in log
+        else shares("Weights unchanged", "updates_lost"),
+    ]
+    left, right, low, high = (0.62, 0.77), (0.85, 1), (0, 0.38), (0.62, 1)
+    places = [(left, high), (right, high), (left, low), (right, low)]
+    placed = [(panel, *place) for panel, place in zip(small, places, strict=True)]
+    loss = _loss_panel(curves, last, window)
+    extra_height = 22 * (_legend_rows([trace["name"] for trace in loss.traces if "name" in trace]) - 1)
+    spec = compose([(loss, (0, 0.54), (0, 1)), *placed], 340 + extra_height)
+    spec["layout"]["margin"]["b"] += extra_height
+    return spec

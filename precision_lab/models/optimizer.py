@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from ..formats import BF16, FP32, Format, FormatLike, get_format
 from ..ops.cast import cast
 
 BETAS, EPSILON, GROWTH_INTERVAL = (0.9, 0.99), 1e-8, 200
+LEARNING_RATE = 1e-2
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,35 @@ class Updates:
     state_format: FormatLike = "fp32"  # of Adam's two moments
     stochastic_rounding: bool = False  # of the stored weights
     loss_scaling: bool = False  # from 2^16, halved on overflow and doubled after 200 clean steps
+    learning_rate: float = LEARNING_RATE  # at its peak
 
     def __post_init__(self) -> None:
         get_format(self.state_format)
+        if not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"The learning rate must be a positive number, not {self.learning_rate!r}.")
         if self.stochastic_rounding and self.master_weights:
             raise ValueError(
                 "Stochastic rounding of updates has no effect with master weights. Turn those off."
             )
+
+
+class Lost(NamedTuple):
+    """What storing the weights took from one step.
+
+    Stochastic rounding leaves many weights unchanged too, but moves the others further. So it loses many
+    updates, and on average no movement.
+    """
+
+    updates: float  # the share of non-zero updates that left their weight unchanged
+    movement: float  # 1 − the distance moved along the updates ÷ the distance that they asked for
+
+
+def _lost(update: torch.Tensor, moved: torch.Tensor) -> Lost:
+    if not update.any():
+        return Lost(0.0, 0.0)
+    unchanged = ((moved == 0) & (update != 0)).count_nonzero() / update.count_nonzero()
+    shortfall = ((update - moved) * update.sign()).sum() / update.abs().sum()
+    return Lost(float(unchanged), float(shortfall))
 
 
 class Adam:
@@ -41,8 +65,8 @@ class Adam:
         self._steps = self._clean_steps = 0
         self.loss_scale = 2.0**16 if updates.loss_scaling else 1.0
 
-    def step(self, learning_rate: float) -> float:
-        """Applies and clears the gradients. Returns the share of updates that left their weight unchanged."""
+    def step(self, learning_rate: float) -> Lost:
+        """Applies and clears the gradients. Returns what rounding the new weights lost."""
         gradient = (
             torch.cat([p.grad.flatten() for p in self._parameters if p.grad is not None]) / self.loss_scale
         )
@@ -53,7 +77,7 @@ class Adam:
             self._clean_steps = 0 if overflowed else self._clean_steps + 1
             self.loss_scale *= 0.5 if overflowed else 2 if self._clean_steps % GROWTH_INTERVAL == 0 else 1
             if overflowed:
-                return 1.0
+                return Lost(updates=1.0, movement=0.0)  # the step is skipped, so nothing is rounded
         self._steps += 1
         self._moments[0].lerp_(gradient, 1 - BETAS[0])
         self._moments[1].lerp_(gradient.square(), 1 - BETAS[1])
@@ -68,8 +92,6 @@ class Adam:
             )
         else:
             weights = cast(self._weights + update, self._format)
-        lost = ((weights == self._weights) & (update != 0)).count_nonzero() / update.count_nonzero().clamp(
-            min=1
-        )
+        lost = _lost(update, weights - self._weights)
         self._weights.copy_(weights)
-        return float(lost)
+        return lost

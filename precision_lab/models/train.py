@@ -1,7 +1,7 @@
 """Training the built-in transformer under recipes, on one process or several."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..common.errors import require_integer
+from ..common.errors import require_choice, require_integer
 from ..common.progress import Progress
-from ..recipes import RecipeLike, recipe
+from ..recipes import Recipe, RecipeLike, recipe
 from .emulate import emulate
 from .optimizer import Adam, Updates
 from .tiny import TinyTransformer, tokens
@@ -19,8 +19,13 @@ from .tiny import TinyTransformer, tokens
 if TYPE_CHECKING:
     import pandas
 
-LOG_VERSION, SEQUENCES, LEARNING_RATE, WARM_UP, STEPS = 1, 32, 1e-2, 20, 600
+LOG_VERSION, SEQUENCES, WARM_UP, STEPS = 1, 32, 20, 600
 DEFAULT_RECIPES = ("bf16", "nvfp4", "mxfp4")
+WEIGHTS: dict[str, dict[str, Any]] = {  # the ways to keep the weights between steps
+    "master": {"master_weights": True, "stochastic_rounding": False},
+    "nearest": {"master_weights": False, "stochastic_rounding": False},
+    "stochastic": {"master_weights": False, "stochastic_rounding": True},
+}
 Row = dict[str, Any]
 
 
@@ -58,10 +63,14 @@ def train_steps(
         casts, loss_scale = run.entries.rows(group), optimizer.loss_scale
         run.entries.clear()
         with _one_thread():
-            lost = optimizer.step(LEARNING_RATE * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1))
+            lost = optimizer.step(
+                updates.learning_rate * min((step + 1) / WARM_UP, 2 * (1 - step / steps), 1)
+            )
         count = sum(cast["count"] for cast in casts)
         yield {
             "recipe": chosen.name,
+            "master_weights": updates.master_weights,
+            "stochastic_rounding": updates.stochastic_rounding,
             "seed": seed,
             "step": step,
             "loss": float(loss),
@@ -71,26 +80,46 @@ def train_steps(
                 key: sum(c[key] * c["count"] for c in casts) / count
                 for key in ("clipped_fraction", "flushed_fraction")
             },
-            "updates_lost": lost,
+            "updates_lost": lost.updates,
+            "movement_lost": lost.movement,
         }
+
+
+def named_recipes(recipes: Iterable[RecipeLike]) -> dict[str, Recipe]:
+    chosen = list(map(recipe, [recipes] if isinstance(recipes, RecipeLike) else recipes))
+    named = {each.name: each for each in chosen}
+    if len(named) != len(chosen) or not chosen:
+        raise ValueError("Give at least one recipe, and each its own name: lab.recipe(..., name=...).")
+    return named
+
+
+def updates_to_compare(weights: Iterable[str] | None, **settings: Any) -> list[Updates]:
+    """These settings with each of the named ways to keep the weights, or as they are if none is named."""
+    if weights is None:
+        return [Updates(**settings)]
+    if settings.keys() & WEIGHTS["master"].keys():
+        raise ValueError("weights sets master_weights and stochastic_rounding, so give it or them, not both.")
+    names = list(dict.fromkeys([weights] if isinstance(weights, str) else weights))
+    if not names:
+        raise ValueError(f"weights needs at least one of {', '.join(WEIGHTS)}.")
+    for name in names:
+        require_choice("weights", name, WEIGHTS)
+    return [Updates(**settings, **WEIGHTS[name]) for name in names]
 
 
 def side_by_side(
     recipes: Iterable[RecipeLike],
     steps: int,
     seed: int,
-    updates: Updates,
+    updates: Sequence[Updates],
     noise_seeds: int,
     device: str = "cpu",
 ) -> Iterator[list[Row]]:
-    """Each step's rows for all recipes from one seed, and for the first recipe from `noise_seeds` more."""
-    chosen = list(map(recipe, [recipes] if isinstance(recipes, RecipeLike) else recipes))
-    if len({each.name for each in chosen}) != len(chosen) or not chosen:
-        raise ValueError("Give at least one recipe, and each its own name: lab.recipe(..., name=...).")
-    runs = [(each, seed) for each in chosen] + [(chosen[0], seed + 1 + n) for n in range(noise_seeds)]
-    return map(
-        list, zip(*(train_steps(each, steps, start, updates, device) for each, start in runs), strict=True)
-    )
+    """Each step's rows for every recipe under every `Updates`. The first pair runs from more seeds too."""
+    chosen = list(named_recipes(recipes).values())
+    runs = [train_steps(each, steps, seed, settings, device) for each in chosen for settings in updates]
+    runs += [train_steps(chosen[0], steps, seed + 1 + n, updates[0], device) for n in range(noise_seeds)]
+    return map(list, zip(*runs, strict=True))
 
 
 def train(
@@ -99,15 +128,18 @@ def train(
     seed: int = 0,
     noise_seeds: int = 2,
     device: str = "cpu",
+    weights: Iterable[str] | None = None,
     **updates: Any,
 ) -> "pandas.DataFrame":
     """The log of training the built-in transformer under each recipe, from the same weights and data.
 
-    `updates` are `master_weights`, `state_format`, `stochastic_rounding` and `loss_scaling`.
+    `updates` are `learning_rate`, `master_weights`, `state_format`, `stochastic_rounding` and `loss_scaling`.
+    `weights` trains each recipe once for each way to keep the weights that it names: an fp32 "master" copy,
+    or 16 bits with "nearest" or "stochastic" rounding.
     """
     import pandas
 
-    history = side_by_side(recipes, steps, seed, Updates(**updates), noise_seeds, device)
+    history = side_by_side(recipes, steps, seed, updates_to_compare(weights, **updates), noise_seeds, device)
     log, progress = [], Progress("train")
     for done, rows in enumerate(history, 1):
         log += rows

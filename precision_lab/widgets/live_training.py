@@ -3,101 +3,174 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import ipywidgets as widgets
 import pandas as pd
 import torch
+from IPython import get_ipython
 
-from ..common.display import percent
-from ..figures.models import training_curves
-from ..models.optimizer import Updates
-from ..models.train import Row, side_by_side
-from ..recipes import RECIPES, RecipeLike, recipe, recipe_code
-from .view import Drawing, View, badge, checkbox, dropdown, keywords, row
+from ..common.errors import require_integer
+from ..figures.models import blank, training_curves
+from ..models.optimizer import LEARNING_RATE
+from ..models.train import DEFAULT_RECIPES, WEIGHTS, Row, named_recipes, side_by_side, updates_to_compare
+from ..recipes import RECIPES, RecipeLike, recipe_code
+from .training_summary import summary
+from .view import Drawing, Message, View, badge, button, checkbox, dropdown, keywords, row
 
 NOISE_SEEDS, SECONDS_PER_REDRAW = 2, 0.5
-TOGGLES = "master_weights", "state_format", "stochastic_rounding", "loss_scaling"
+LEARNING_RATES = 1e-2, 3e-3, 1e-3, 3e-4, 1e-4
+WEIGHT_CHOICES = {
+    "master": "fp32 master copy",
+    "nearest": "16 bits, rounding to nearest",
+    "stochastic": "16 bits, stochastic rounding",
+}
 
 
-def describe(log: pd.DataFrame) -> str:
-    recent = log[log.step >= log.step.max() * 0.9].groupby(["recipe", "seed"], sort=False).mean()
-    first, seed = recent.index[0]
-    chosen, seeds = recent.xs(seed, level="seed"), recent.loss[first]
-    losses = ", ".join(f"{loss:.3g} for {name}" for name, loss in chosen.loss.items())
-    text = (
-        f"At step {log.step.max() + 1} the loss is {losses}; seeds alone span {seeds.max() - seeds.min():.2g}"
-    )
-    lost = chosen.updates_lost.max()
-    return text + (f", and up to {percent(lost)} of the updates are lost." if lost > 0.01 else ".")
+class Experiment(NamedTuple):
+    recipes: Sequence[str]
+    weights: Sequence[str]
+    learning_rate: float
+
+
+EXPERIMENTS = {
+    "Compare recipes": Experiment(DEFAULT_RECIPES, ["master"], LEARNING_RATE),
+    # At the default learning rate the updates are large enough to survive rounding to bf16.
+    "Drop the master weights": Experiment(["bf16"], list(WEIGHTS), 1e-3),
+}
+
+_last_started: "WeakValueDictionary[str | None, TrainingView]" = WeakValueDictionary()  # by cell
+
+
+def _running_cell() -> str | None:
+    """The id of the notebook cell that is running, where the front end tells it."""
+    request = getattr(get_ipython(), "parent_header", None) or {}
+    return request.get("metadata", {}).get("cellId")
 
 
 class TrainingView(View):
     """Training runs on a thread of its own, so that the stop button is heard."""
 
-    def __init__(self, recipes: Sequence[RecipeLike], steps: int, device: str) -> None:
+    def __init__(
+        self,
+        recipes: Sequence[RecipeLike],
+        steps: int,
+        device: str,
+        weights: Sequence[str],
+        learning_rate: float,
+    ) -> None:
         super().__init__()
-        chosen = {each.name: each for each in map(recipe, recipes)}
-        self._offered, self._chosen = (
-            chosen | {k: v for k, v in RECIPES.items() if k not in chosen},
-            list(chosen),
+        given = named_recipes(recipes)
+        updates_to_compare(weights, learning_rate=learning_rate)  # a mistake raises in the cell
+        self._offered = given | {name: each for name, each in RECIPES.items() if name not in given}
+        self._first = Experiment(
+            list(given), [weights] if isinstance(weights, str) else weights, learning_rate
         )
-        self._steps, self._device = steps, device
+        self._steps, self._device, self._cell = require_integer("steps", steps, 1), device, _running_cell()
         self._rows: list[Row] = []
-        self._stop, self._thread, self._trained = threading.Event(), threading.Thread(), ""
+        self._stop, self._thread = threading.Event(), threading.Thread()
+        self._trained, self._state_format, self._stopped_early = "", "", False
+        self.message = Message()
 
     def build(self) -> list[widgets.Widget]:
-        recipes = {f"use {name}": checkbox(name, name in self._chosen) for name in self._offered}
-        c = self.controls = {
-            **recipes,
-            "master_weights": checkbox("fp32 master weights", True),
-            "stochastic_rounding": checkbox("Stochastic rounding of updates"),
-            "loss_scaling": checkbox("Loss scaling"),
+        first = self._first
+        recipes = {f"use {name}": checkbox(name, name in first.recipes) for name in self._offered}
+        weights = {name: checkbox(label, name in first.weights) for name, label in WEIGHT_CHOICES.items()}
+        rates = sorted({*LEARNING_RATES, first.learning_rate}, reverse=True)
+        optimiser = {
+            "learning_rate": dropdown("Learning rate", [(f"{r:g}", r) for r in rates], first.learning_rate),
             "state_format": dropdown("Optimiser state", ["fp32", "bf16", "fp16", "e5m2"]),
+            "loss_scaling": checkbox("Loss scaling"),
         }
-        self._train_button = widgets.Button(description="Train", button_style="primary")
-        self._stop_button = widgets.Button(description="Stop", disabled=True)
-        self._progress = widgets.IntProgress(max=self._steps)
-        self._train_button.on_click(lambda _: self.train())
-        self._stop_button.on_click(lambda _: self.stop())
-        self.control_changed("")
-        toggles = (
-            c[name] for name in ("master_weights", "stochastic_rounding", "loss_scaling", "state_format")
-        )
+        self.controls = recipes | weights | optimiser
+        self._train_button = button("Train", self.train, primary=True)
+        self._stop_button = button("Stop", self.stop)
+        self._stop_button.disabled = True
+        self._progress = widgets.IntProgress(max=self._steps, layout={"width": "120px"})
+        experiments = [button(name, partial(self.run_experiment, name)) for name in EXPERIMENTS]
         return [
-            row(*recipes.values()),
-            row(*toggles),
-            row(self._train_button, self._stop_button, self._progress),
+            row(widgets.Label("Recipes"), *recipes.values()),
+            row(widgets.Label("Weights"), *weights.values()),
+            row(*optimiser.values()),
+            row(
+                self._train_button,
+                self._stop_button,
+                self._progress,
+                widgets.Label("Or run an experiment:"),
+                *experiments,
+            ),
+            self.message,
         ]
 
+    def _ticked_recipes(self) -> list[str]:
+        return [name for name in self._offered if self[f"use {name}"]]
+
+    def _settings(self) -> dict[str, Any]:
+        optimiser = {name: self[name] for name in ("learning_rate", "state_format", "loss_scaling")}
+        return {"weights": [name for name in WEIGHTS if self[name]], **optimiser}
+
+    def _call(self) -> str:
+        """The call of `lab.train` that the controls describe."""
+        recipes = ", ".join(recipe_code(self._offered[name]) for name in self._ticked_recipes())
+        settings = keywords({"steps": self._steps, "device": self._device, **self._settings()})
+        return f"lab.train([{recipes}], {settings})"
+
     def control_changed(self, name: str) -> None:
-        self.controls["stochastic_rounding"].disabled = self["master_weights"]
-        if self["master_weights"]:
-            self.controls["stochastic_rounding"].value = False
-        self.note("Press Train to apply these settings." if name else "")
+        self._train_button.disabled = not (self._ticked_recipes() and self._settings()["weights"])
+        if not self._ticked_recipes():
+            self.message.warn("Tick at least one recipe to train.")
+        elif not self._settings()["weights"]:
+            self.message.warn("Tick at least one way to keep the weights.")
+        elif self._call() != self._trained:
+            self.message.warn("The curves are from the earlier settings. Press Train to apply these.")
+        else:
+            self.message.clear()
 
     @property
     def log(self) -> pd.DataFrame:
         return pd.DataFrame(self._rows[:])
 
+    def run_experiment(self, name: str) -> None:
+        """Sets every control for one of `EXPERIMENTS`, and trains."""
+        self.stop()
+        experiment = EXPERIMENTS[name]
+        self.set(
+            **{f"use {each}": each in experiment.recipes for each in self._offered},
+            **{each: each in experiment.weights for each in WEIGHTS},
+            learning_rate=experiment.learning_rate,
+            state_format="fp32",
+            loss_scaling=False,
+        )
+        self.train()
+
     def train(self) -> None:
         """Starts again with the current settings, and returns at once."""
+        if self._train_button.disabled:
+            return
         self.stop()
+        self._take_over_cell()
         with self.showing_errors():
-            names, toggles = (
-                [name for name in self._offered if self[f"use {name}"]],
-                {k: self[k] for k in TOGGLES},
-            )
-            recipes = [self._offered[name] for name in names]
-            history = side_by_side(recipes, self._steps, 0, Updates(**toggles), NOISE_SEEDS, self._device)
-            given = map(recipe_code, recipes)
-            settings = keywords({"steps": self._steps, "device": self._device, **toggles})
-            self._rows, self._trained = [], f"log = lab.train([{', '.join(given)}], {settings})"
+            recipes = [self._offered[name] for name in self._ticked_recipes()]
+            updates = updates_to_compare(**self._settings())
+            history = side_by_side(recipes, self._steps, 0, updates, NOISE_SEEDS, self._device)
+            self._rows, self._trained, self._stopped_early = [], self._call(), False
+            self._state_format = self["state_format"]
             self._stop.clear()
-            self.note("")
+            self.message.clear()
+            self.refresh()
             self._thread = threading.Thread(target=self._follow, args=(history,), daemon=True)
             self._stop_button.disabled = False
             self._thread.start()
+
+    def _take_over_cell(self) -> None:
+        """Running a cell again removes its earlier view from the page, and that view's Stop button too."""
+        earlier = _last_started.get(self._cell)
+        _last_started[self._cell] = self
+        if earlier is not None and earlier.is_training:
+            earlier.stop()
+            earlier.message.warn("A newer training stopped this one. Press Train to start it again.")
 
     def _follow(self, history: Iterator[list[Row]]) -> None:
         drawn = time.monotonic()
@@ -105,6 +178,7 @@ class TrainingView(View):
             for rows in history:
                 self._rows += rows
                 if self._stop.is_set():
+                    self._stopped_early = rows[0]["step"] + 1 < self._steps
                     break
                 if time.monotonic() - drawn > SECONDS_PER_REDRAW:
                     self.refresh()
@@ -112,19 +186,32 @@ class TrainingView(View):
             self.refresh()
         self._stop_button.disabled = True
 
+    @property
+    def is_training(self) -> bool:
+        return self._thread.is_alive()
+
     def stop(self) -> None:
         self._stop.set()
         self.wait()
 
     def wait(self) -> None:
-        if self._thread.is_alive():
+        if self.is_training:
             self._thread.join()
+
+    def close(self) -> None:
+        if hasattr(self, "_stop"):  # a view whose arguments were refused is closed too
+            self._stop.set()
+        super().close()
 
     def draw(self) -> Drawing:
         label, log = badge("emulated", torch.device(self._device)), self.log
+        self._progress.value = done = 0 if log.empty else int(log.step.max()) + 1
         if log.empty:
-            blank: dict[str, Any] = {"data": [], "layout": {"height": 10}}
-            return Drawing(blank, "Starting. The first run on a machine compiles the kernels.", label, "")
-        self._progress.value = int(log.step.max()) + 1
-        code = f"{self._trained}\nlab.figures.training(log).show()"
-        return Drawing(training_curves(log, self._steps), describe(log), label, code)
+            height = self.spec["layout"]["height"] if self.spec else 10  # so that the page does not jump
+            starting = "Starting. The first run on a machine compiles the kernels."
+            return Drawing(blank(height), starting, label, "")
+        finished = done == self._steps
+        so_far = "" if finished else f".query('step < {done}')"
+        code = f"log = {self._trained}{so_far}\nlab.figures.training(log).show()"
+        sentence = ("Stopped. " if self._stopped_early else "") + summary(log, finished, self._state_format)
+        return Drawing(training_curves(log, self._steps), sentence, label, code)

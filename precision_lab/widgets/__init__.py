@@ -12,6 +12,7 @@ from IPython.display import HTML, display
 from ..common.errors import require_choice
 from ..loading import load
 from ..models.comparison import Comparison
+from ..models.optimizer import LEARNING_RATE
 from ..models.train import DEFAULT_RECIPES, STEPS
 from ..planning.result import Search
 from ..recipes import RecipeLike
@@ -112,10 +113,17 @@ def explore(
 
 
 def training(
-    recipes: Sequence[RecipeLike] = DEFAULT_RECIPES, steps: int = STEPS, device: str = "cpu"
+    recipes: Sequence[RecipeLike] = DEFAULT_RECIPES,
+    steps: int = STEPS,
+    device: str = "cpu",
+    weights: Sequence[str] = ("master",),
+    learning_rate: float = LEARNING_RATE,
 ) -> TrainingView:
-    """A widget that trains the built-in transformer under these recipes, with live curves."""
-    view = TrainingView(recipes, steps, device)
+    """A widget that trains the built-in transformer as `train` does, with live curves.
+
+    Running its cell again stops the training that the cell started before.
+    """
+    view = TrainingView(recipes, steps, device, weights, learning_rate)
     view.stand_alone()
     view.train()
     return view

@@ -60,9 +60,10 @@ def served(*arguments, **environment):
 
 
 @contextmanager
-def jupyter_lab(notebook="explore.ipynb", size=(1366, 1000), **environment):
-    """The page, with a copy of the notebook open and its kernel idle."""
-    with served("lab", **environment) as address, browser_page(size) as page:
+def jupyter_lab(notebook="explore.ipynb", size=(1366, 1000), folder=None, **environment):
+    """The page, with the notebook open and its kernel idle. It is a shipped one, or one in `folder`."""
+    arguments = ["lab"] if folder is None else ["lab", str(folder)]
+    with served(*arguments, **environment) as address, browser_page(size) as page:
         page.goto(address(f"lab/tree/{notebook}"))
         wait_for_kernel(page, notebook)
         page.add_style_tag(content=".Toastify { display: none }")
@@ -92,9 +93,29 @@ def command(page, name, **arguments):
     page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])
 
 
-def run_first_cell(page):
-    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+def run_cell(page, index):
+    page.evaluate("index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index)
     command(page, "notebook:run-cell")
+
+
+def run_first_cell(page):
+    run_cell(page, 1)
+
+
+def click_at(page, plot, x, y, panel=""):
+    """Clicks with the mouse where a panel draws (x, y). The second panel is "2"."""
+    plot.scroll_into_view_if_needed()
+    place = plot.evaluate(
+        """(plot, [x, y, panel]) => {
+            const [across, up] = ["xaxis", "yaxis"].map(axis => plot._fullLayout[axis + panel]);
+            const {left, top} = plot.getBoundingClientRect();
+            return [left + across._offset + across.d2p(x), top + up._offset + up.d2p(y)];
+        }""",
+        [x, y, panel],
+    )
+    page.mouse.move(*place)
+    plot.locator(".hovertext").first.wait_for()  # plotly reports a click only on what it is hovering over
+    page.mouse.click(*place)
 
 
 def open_tab(page, title):

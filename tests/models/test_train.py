@@ -1,5 +1,8 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from plotly.graph_objects import Figure
@@ -7,6 +10,7 @@ from plotly.graph_objects import Figure
 import precision_lab as lab
 from precision_lab import cli
 from precision_lab.models.optimizer import Adam, Updates
+from precision_lab.widgets.training_summary import summary
 
 
 def test_the_optimiser_equals_torchs_adam():
@@ -17,22 +21,28 @@ def test_the_optimiser_equals_torchs_adam():
     )
     for gradient in torch.randn(20, 9):
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
-        assert optimizer.step(0.1) == 0
+        assert optimizer.step(0.1) == pytest.approx((0, 0), abs=1e-4)
         oracle.step()
     torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(
-    ("updates", "final", "lost"),
-    [(Updates(), 0.99, 0), (Updates(False), 1, 1), (Updates(False, stochastic_rounding=True), 0.99, 0.974)],
+    ("updates", "final", "unchanged", "movement_lost"),
+    [
+        (Updates(), 0.99, 0, 0),
+        (Updates(False), 1, 1, 1),
+        (Updates(False, stochastic_rounding=True), 0.99, 0.974, 0),
+    ],
 )
-def test_small_updates_are_lost_in_bf16(updates, final, lost):
+def test_small_updates_are_lost_in_bf16(updates, final, unchanged, movement_lost):
     weight = torch.nn.Parameter(torch.ones(20_000))
     optimizer = Adam([weight], updates, lab.get_format("bf16"), 0)
+    lost = []
     for _ in range(100):
         weight.grad = torch.ones(20_000)
-        share = optimizer.step(1e-4)
-    assert weight.mean().item() == pytest.approx(final, abs=2e-4) and share == pytest.approx(lost, abs=0.005)
+        lost.append(optimizer.step(1e-4))
+    assert weight.mean().item() == pytest.approx(final, abs=2e-4)
+    assert np.mean(lost, axis=0) == pytest.approx([unchanged, movement_lost], abs=0.01)
 
 
 def test_loss_scaling_rescues_small_gradients_and_backs_off():
@@ -43,7 +53,7 @@ def test_loss_scaling_rescues_small_gradients_and_backs_off():
         Adam([weight], Updates(loss_scaling=True), lab.get_format("fp16"), 0),
         torch.tensor([torch.inf]),
     )
-    assert (optimizer.step(1), optimizer.loss_scale, weight.item()) == (1, 2**15, 1)
+    assert (optimizer.step(1), optimizer.loss_scale, weight.item()) == ((1, 0), 2**15, 1)
 
 
 def test_the_default_recipes_separate_beyond_the_seed_noise():
@@ -63,7 +73,108 @@ def test_the_widget_gives_back_its_code_and_stops(monkeypatch):
     assert names["log"].equals(view.log) and not view.error
     view = lab.training(steps=10**6)
     view.stop()
-    assert 0 < len(view.log) < 10**6
+    assert 0 < len(view.log) < 10**6 and view.sentence.startswith("Stopped. At step")
+    assert f".query('step < {view.log.step.max() + 1}')" in view.code
+
+
+def test_dropping_the_master_weights_harms_and_stochastic_rounding_cures():
+    view = lab.training(["fp8"])
+    view.run_experiment("Drop the master weights")
+    view.wait()
+    log = view.log
+    runs = ["master_weights", "stochastic_rounding", "seed"]
+    final = log[log.step >= 540].groupby(runs).loss.mean()
+    master, nearest, stochastic = (True, False, 0), (False, False, 0), (False, True, 0)
+    noise, harm = np.ptp(final[True, False]), final[nearest] - final[master]
+    assert harm > 4 * noise and abs(final[stochastic] - final[master]) < harm / 20
+    lost = log.groupby(runs).movement_lost.mean()
+    assert lost[nearest] > 0.25 and abs(lost[stochastic]) < 0.005
+    assert f"raises the loss by {harm:.2g}, and stochastic rounding repairs that" in view.sentence
+    assert f"stochastic rounding loses {lost[stochastic]:z.1%}" in view.sentence
+    legend = [trace["name"] for trace in view.spec["data"] if trace.get("showlegend")]
+    assert legend == ["master weights", "rounding to nearest", "stochastic rounding"]
+
+
+def made_up_log(master, nearest, stochastic):
+    """Two steps of each run. The seeds span 0.1."""
+    runs = [(True, False, 0, master), (False, False, 0, nearest), (False, True, 0, stochastic)]
+    runs.append((True, False, 1, master + 0.1))
+    rows = [(*run, step, loss, 0.0, "bf16") for *run, last in runs for step, loss in enumerate([4.0, last])]
+    columns = "master_weights stochastic_rounding seed step loss movement_lost recipe"
+    return pd.DataFrame(rows, columns=columns.split())
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ((1, 1.05, 1), "no harm beyond the seed noise"),
+        ((1, 2, 1.5), "by 1, and stochastic rounding does not fully repair"),
+        ((1, np.nan, 1), "rounding to nearest diverged: its loss stopped being finite at step 2."),
+        ((90, np.inf, 50), "its loss rose from 4 to 90. So did the runs with rounding to nearest and"),
+    ],
+)
+def test_the_sentence_claims_only_what_the_log_shows(losses, words):
+    sentence = summary(made_up_log(*losses), True, "fp32")
+    assert words in sentence and not re.search(r"repairs|\b(nan|inf)\b", sentence)
+    assert "ropping" not in summary(made_up_log(*losses), False, "fp32")
+
+
+def test_a_narrow_optimiser_state_diverges_and_the_advice_repairs_it():
+    view = lab.training(["bf16"], steps=12)
+    for state_format, diverges in ("fp16", True), ("e5m2", True), ("bf16", False):
+        view.set(state_format=state_format)
+        view.train()
+        view.wait()
+        assert ("diverged" in view.sentence) == ("try its state in bf16" in view.sentence) == diverges
+        assert not view.error
+
+
+def test_a_second_training_or_closing_stops_the_first():
+    first = lab.training(["bf16"], steps=10**6)
+    second = lab.training(["bf16"], steps=10**6)
+    assert not first.is_training and "newer training" in first.message.text and second.is_training
+    second.close()
+    second.wait()
+    assert len(second.log) < 10**6
+
+
+def test_weights_stands_for_the_two_toggles():
+    together = lab.train(["bf16"], 3, noise_seeds=0, weights=["master", "stochastic"])
+    apart = [
+        lab.train(["bf16"], 3, noise_seeds=0, **toggles)
+        for toggles in ({}, {"master_weights": False, "stochastic_rounding": True})
+    ]
+    assert lab.figures.training(together) == lab.figures.training(pd.concat(apart))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"recipes": []}, "at least one recipe"),
+        ({"weights": []}, "at least one of master"),
+        ({"weights": ["bf16"]}, "Unknown weights 'bf16'"),
+        ({"learning_rate": 0}, "positive number"),
+        ({"steps": 0}, "steps"),
+    ],
+)
+@pytest.mark.parametrize("call", [lab.train, lab.training])
+def test_refusals(call, settings, message):
+    with pytest.raises(ValueError, match=message):
+        call(**settings)
+
+
+def test_weights_and_a_toggle_are_refused_together():
+    with pytest.raises(ValueError, match="not both"):
+        lab.train(weights=["nearest"], master_weights=True)
+
+
+def test_a_log_from_before_the_newer_columns_is_drawn():
+    log = lab.train(["fp8"], 3, noise_seeds=0)
+    old = log.drop(columns=["master_weights", "stochastic_rounding", "movement_lost"])
+    figure = lab.figures.training(old)
+    assert (figure.data[0].name, list(figure.data[0].y)) == ("fp8", log.loss.tolist())
+    assert "Weights unchanged" in figure.layout.annotations[-1].text
+    assert len(lab.figures.training(pd.concat([old.assign(recipe="old"), log])).data) == 2 * len(figure.data)
 
 
 def test_runs_on_two_threads_do_not_disturb_each_other():
@@ -77,10 +188,26 @@ def test_runs_on_two_threads_do_not_disturb_each_other():
 def test_the_command_shows_what_it_resolved_and_keeps_old_logs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        assert cli.main(["train", "--precision", "mxfp8", "--dtype", "bf16", "--steps", "3"]) == 0
+        assert (
+            cli.main(
+                [
+                    "train",
+                    "--precision",
+                    "mxfp8",
+                    "--dtype",
+                    "bf16",
+                    "--steps",
+                    "3",
+                    "--learning-rate",
+                    "0.001",
+                ]
+            )
+            == 0
+        )
     assert "dtype bf16 overrides mxfp8's fp32" in capsys.readouterr().out
     log = lab.read_log("train-mxfp8-2.jsonl")
     assert log.step.tolist() == [0, 1, 2] and log.attrs["version"] == 1 and lab.figures.training(log).data
+    assert log.attrs["updates"]["learning_rate"] == 0.001
     with pytest.raises(SystemExit):
         cli.main(["train", "--precision", "fp8", "--no-fp8"])
     assert "cannot be turned off" in capsys.readouterr().err

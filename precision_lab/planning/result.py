@@ -163,8 +163,10 @@ def caveats(result: Search, gpu: GPU | None) -> Iterator[str]:
     if misfits := [
         k for k, name in tried.items() if (shapes.loc[k, name] % result.recipes[name].side_multiple).any()
     ]:
-        way_out = f"so on {gpu} they stay wide" if gpu else "so an export may too. Pass hardware="
-        yield f"GPU kernels refuse the shapes of {len(misfits)} layers, such as {misfits[0]}, {way_out}."
+        which = f"the shapes of {len(misfits)} layers, such as" if len(misfits) > 1 else "the shape of"
+        which += f" {misfits[0]}"
+        way_out = f"so on {gpu} the plan keeps that wide" if gpu else "so an export may too. Pass hardware="
+        yield f"GPU kernels refuse {which}, {way_out}."
 
 
 def plan_of_whole_stacks(plan: PlanLike, model: nn.Module) -> Plan:

@@ -139,6 +139,13 @@ def test_refusals(settings, message):
         search(**settings)
 
 
+def test_a_budget_out_of_reach_is_refused_before_any_scoring():
+    calls = []
+    with pytest.raises(ValueError, match="out of reach"):
+        search(budget=0.9, pinned={"1": "bf16"}, progress=lambda *done: calls.append(done))
+    assert not calls
+
+
 def test_the_view_edits_and_measures_a_plan():
     result = search(["bf16", "nvfp4"], 0.6)
     view = lab.explore(result)
@@ -194,7 +201,7 @@ def test_bare_weights_and_stacks_are_planned_and_the_rest_is_shown():
             return self.head(self.conv((x @ self.mix + (x @ self.experts).mean(0)).T).T)
 
     result = search(["mxfp8"], 1, model=(model := nn.Sequential(Bare())))
-    assert list(result.plan) == ["0.mix", "0.experts", "0.head"] and "such as 0.head" in result.notes[0]
+    assert list(result.plan) == ["0.mix", "0.experts", "0.head"] and "the shape of 0.head" in result.notes[0]
     assert result.coverage == (5 * 32 + 10) / (6 * 32 + 10) and "conv1d (in 0.conv)" in repr(result)
     assert result.scores.weight_values["0.experts", "mxfp8"] == 4 * 32 * 32
     with_convolutions = search(

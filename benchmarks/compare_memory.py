@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import precision_lab as lab
 
-# Llama with random weights: the width, the blocks and the vocabulary. The first has Llama 3 8B's proportions.
-SHAPES = {"2.4B, untied": (2560, 28, 65536), "0.13B, tied": (576, 30, 49152)}
+# Llama with random weights: the width, the blocks and the vocabulary.
+SHAPES = {"2.6B, untied": (2560, 28, 65536), "0.16B, tied": (576, 30, 49152)}
 
 
 def peak(name: str, gradients: bool) -> list[str]:

@@ -20,7 +20,7 @@ from .style import (
 )
 
 CAUSES = {"share": ("x", "weight"), "gradient_share": ("gradient_x", "gradient_weight", "gradient_dy")}
-SHARE_COLOURS = [[0, "rgba(127,127,127,0.12)"], [0.5, "#F0B35B"], [1, "#C23B00"]]
+SHARE_COLOURS = [[0, "rgba(127,127,127,0.12)"], [0.3, "#F0B35B"], [1, "#C23B00"]]
 METRICS = {
     "rel_error": "Relative error",
     "scale": "Largest scale",

@@ -64,10 +64,10 @@ def as_stored(
     return x, Layout(shape[:-1].numel(), columns, columns, 1), False
 
 
-def empty_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Uninitialised memory with the shape and strides of a dense tensor."""
+def empty_like(x: torch.Tensor, dtype: torch.dtype, recycled_from: int = HUGE_PAGE_BYTES) -> torch.Tensor:
+    """Uninitialised memory with the shape and strides of a dense tensor. Above a size, NumPy provides it."""
     size = x.numel() * dtype.itemsize
-    if size < HUGE_PAGE_BYTES or not x.is_cpu:
+    if size < recycled_from or not x.is_cpu:
         return torch.empty_like(x, dtype=dtype)
     # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
     memory = allocate(size + 64)

@@ -20,6 +20,7 @@ from .product import Call
 from .run import Run
 from .shards import gathered, local_values
 from .subject import Subject
+from .widening import as_float32
 
 PROBES = 6
 NUDGE = 1e-2  # of the weights' rms: about what a narrow cast changes, so that kinks are crossed as often
@@ -130,7 +131,8 @@ class _Replays:
         self.keys += [(use, name) for name in recipes]
         self.sums += [x.new_zeros(len(EFFECTS), len(TENSORS), dtype=torch.float64) for _ in recipes]
         for product, left, right, measures in self._products(x, weight, known):
-            exact = fp32_matmul(left.float(), right.float().mT)
+            wide = as_float32(right).mT
+            exact = fp32_matmul(left.float(), wide)
             if product == "wgrad":
                 self.gradient_squares.append(torch.linalg.vector_norm(exact).double().square())
             for recipe, sums in zip(recipes.values(), self.sums[first:], strict=True):
@@ -141,7 +143,7 @@ class _Replays:
                 whole = {effect: measure(error) for effect, measure in measures.items()}
                 shares: dict[str, Any] = dict.fromkeys(measures, 1.0)
                 if self._detailed:
-                    by_left = fp32_matmul(factor.quantized.restored - left, right.float().mT)
+                    by_left = fp32_matmul(factor.quantized.restored - left, wide)
                     by_right = error.sub_(by_left)
                     for effect, measure in measures.items():
                         parts = measure(by_left), measure(by_right)

@@ -1,6 +1,7 @@
 """Which of a model's modules are running, and where its steps begin and end."""
 
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -25,10 +26,17 @@ class Clock(Protocol):
     def end_step(self, training: bool) -> None: ...
 
 
-class Steps:
-    """Each outermost call of the model, or of a module in it, is a step. Calls that overlap share one.
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.training = False
+        self.expected_flops: Counter[str] = Counter()  # of the weights whose modules ran in this step
 
-    `tracing()` makes the calling thread's products visible.
+
+class Steps:
+    """Each outermost call of the model, or of a module in it, is a step.
+
+    `DataParallel`'s replicas share a step while they overlap. `tracing()` makes the calling thread's
+    products visible.
     """
 
     def __init__(
@@ -45,10 +53,11 @@ class Steps:
             recomputations,
             tracing,
         )
+        self._modules = layers.modules
         self._names = {id(torch_private.shared_with_replicas(m)): name for m, name in layers.name_of.items()}
         self.stack, self.origins = ModuleStack(self._entering), Origins(layers, self.running)
-        self._training = False
-        self._expected_flops: Counter[str] = Counter()  # of the weights whose modules ran in this step
+        self._thread, self._lock = _ThreadState(), threading.RLock()
+        self._replicas: set[threading.Thread] = set()  # those that are running a replica of the model
 
     def running(self) -> list[tuple[str, nn.Module]]:
         """The model's modules that this thread is in, outermost first."""
@@ -70,7 +79,7 @@ class Steps:
 
     @property
     def training(self) -> bool:
-        return self._training if self.running() else _is_training()
+        return self._thread.training if self.running() else _is_training()
 
     def _name_of(self, module: nn.Module) -> str | None:
         return self._names.get(id(torch_private.shared_with_replicas(module)))
@@ -86,7 +95,7 @@ class Steps:
                 self._coverage.modules_run.add(name)
                 if args and isinstance(args[0], torch.Tensor) and not scripted:
                     for weight, origin in self.origins.weights_of(name, module):
-                        self._expected_flops[origin.layer] += estimated_flops(args[0], weight)
+                        self._thread.expected_flops[origin.layer] += estimated_flops(args[0], weight)
         outermost = not self.running()
         if not outermost and not scripted:
             return name, None
@@ -94,30 +103,32 @@ class Steps:
             if outermost and (not recomputing or self._recomputations.has_unknown_regions):
                 undo.enter_context(self._tracing())
             if outermost and not recomputing:
-                self._begin()
-                undo.callback(self._end)
+                is_replica = module is not self._modules[name]
+                self._begin(is_replica)
+                undo.callback(self._end, is_replica)
             if scripted and not recomputing:
                 self._count_script(name, undo)
             return name, undo.pop_all().close
 
-    def _is_alone(self) -> bool:
-        return all(each.name is None for each in self.stack.running_on_other_threads())
+    def _begin(self, is_replica: bool) -> None:
+        self._thread.training = _is_training()
+        with self._lock:
+            self._replicas = {thread for thread in self._replicas if thread.is_alive()}
+            if not (is_replica and self._replicas):
+                self._clock.begin_step()
+            if is_replica:
+                self._replicas.add(threading.current_thread())
 
-    def _begin(self) -> None:
-        if self._is_alone():
-            self._training = _is_training()
-            self._clock.begin_step()
-
-    def _end(self) -> None:
-        if not self._is_alone():
-            return
+    def _end(self, is_replica: bool) -> None:
         # A weight that fits its module's input and met no torch function went into a kernel of its own.
-        expected, self._expected_flops = self._expected_flops, Counter()
-        for layer, flops in list(expected.items()):
+        expected, self._thread.expected_flops = self._thread.expected_flops, Counter()
+        for layer, flops in expected.items():
             if layer not in self.origins.used:
                 self._coverage.leave_out(layer, "unseen code", flops)
-        self.origins.used.clear()
-        self._clock.end_step(self._training)
+        with self._lock:
+            self._replicas.discard(threading.current_thread())
+            if not (is_replica and self._replicas):
+                self._clock.end_step(self._thread.training)
 
     def _count_script(self, name: str, undo: ExitStack) -> None:
         """A scripted module's ops can be seen only below autograd, which is too late to replace them."""

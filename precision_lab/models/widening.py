@@ -6,6 +6,7 @@ import torch
 
 from ..common import torch_private
 from ..common.errors import Unsupported
+from ..kernels.layout import empty_like
 
 _aten = torch.ops.aten
 _LOOKUPS = {_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default}
@@ -58,7 +59,19 @@ class Widened(torch.Tensor):
 def _converted(value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_converted(each) for each in value]
-    return value.stored.float() if isinstance(value, Widened) else value
+    return as_float32(value.stored) if isinstance(value, Widened) else value
+
+
+def as_float32(x: torch.Tensor) -> torch.Tensor:
+    """A weight for a moment's use. torch's own allocator would leave a hole in the heap for each one."""
+    if (
+        x.dtype == torch.float32
+        or not x.is_cpu
+        or x.dim() < 2
+        or not (x.is_contiguous() or x.mT.is_contiguous())
+    ):
+        return x.float()
+    return empty_like(x, torch.float32, recycled_from=1 << 16).copy_(x)
 
 
 def stored(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from ..figures.comparison import CAUSES, METRICS, cause_cells, cause_map, layer_
 from ..models.comparison import Comparison
 from ..ops.scheme import Scheme
 from ..recipes import OPERANDS
-from .view import Drawing, View, buttons, dispose, row
+from .view import Drawing, View, button, buttons, dispose, row
 
 SHOWN = {
     "share": "Causes",
@@ -44,10 +44,7 @@ class ComparisonView(View):
             "recipe": buttons("Recipe", names, names[-1]),
             "metric": buttons("Show", shown, "share"),
         }
-        self._keep_button = widgets.Button(
-            description="Keep the selected layers wide", button_style="primary", layout={"width": "auto"}
-        )
-        self._keep_button.on_click(lambda _: self.keep_wide())
+        self._keep_button = button("Keep the selected layers wide", self.keep_wide, primary=True)
         return [row(c["recipe"], c["metric"], self._keep_button)]
 
     def stand_alone(self) -> None:
@@ -124,8 +121,8 @@ class ComparisonView(View):
         else:
             tensor, layer = casts.idxmax()
             sentence = (
-                f"Under {name}, the {what} runs from {show(casts.min())} to {show(casts.max())}, in "
-                f"{tensor} of {layer}. That describes each tensor alone: Causes shows which matter."
+                f"Under {name}, the {what} runs from {show(casts.min())} to {show(casts.max())} "
+                f"({tensor} of {layer}). That describes each tensor alone: Causes shows which matter."
             )
         if not self._opened:
             self.note("Click a cell to open that tensor in the explorer.")

@@ -504,3 +504,21 @@ def test_a_run_inside_a_compiled_function_is_refused():
     run = lab.emulate(layer := nn.Linear(4, 4), "fp8")
     with pytest.raises(lab.Unsupported, match="around the call"):
         torch.compile(step, backend="eager")(torch.ones(4))
+
+
+def test_runs_on_two_threads_equal_runs_on_one():
+    def trained(model):
+        run = lab.emulate(model, "fp8")
+        for _ in range(150):
+            with run:
+                model(x).sum().backward()
+        return run.state_dict(), run.coverage
+
+    models, x, interval = [mlp(), mlp()], torch.randn(4, 32), sys.getswitchinterval()
+    expected = list(map(trained, models))
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(trained, models)) == expected
+    finally:
+        sys.setswitchinterval(interval)

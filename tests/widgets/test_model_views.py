@@ -1,4 +1,4 @@
-"""The training view and the plan editor: in a real JupyterLab, and then the editor's rules without one."""
+"""The three views of models in a real JupyterLab, and then the plan editor's rules without one."""
 
 import moe
 import nbformat
@@ -29,6 +29,18 @@ result = lab.search(
     loss_fn=lambda output, _: output.square().mean(),
 )
 lab.explore(result)
+""",
+    "comparison": """
+import torch
+import precision_lab as lab
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(3)))
+model[1].weight.data[::16, ::16] = 30  # each hides a block of the others, and feeds nothing
+model[2].weight.data[:, ::16] = 0
+batches = [(torch.randn(64, 32), torch.randint(32, (64,)))]
+loss_fn = lambda y, batch: torch.nn.functional.cross_entropy(y, batch[1])
+lab.explore(lab.compare(model, batches, ["nvfp4"], loss_fn))
 """,
 }
 
@@ -73,6 +85,24 @@ def named(view, name):
 
 def drawn_plan(view):
     return next(trace["z"] for trace in traces(view) if trace["type"] == "heatmap")
+
+
+@pytest.mark.browser
+def test_the_comparison_measures_a_selection_and_opens_a_tensor(page):
+    view = run(page, "comparison")
+    sentence, plot = view.locator(".plab-status").first, view.locator(PLOT).first
+    sentence.get_by_text("1 causes about").wait_for()
+    wait_until_drawn(view, "plot.data?.[0].z[0].length === 3 && plot.layout.shapes.length === 1")
+    assert button(view, "Keep the selected layers wide").is_disabled()
+    click_at(page, plot, 2, 0)
+    sentence.get_by_text("These 2 layers have an estimated").wait_for()
+    button(view, "Keep the selected layers wide").click()
+    sentence.get_by_text("keeping them in bf16 takes the KL").wait_for()
+    button(view, "Error").click()
+    wait_until_drawn(view, "plot.data.length === 2")
+    click_at(page, plot, 1, 1)
+    cell = float(plot.evaluate("plot => plot.data[0].text[1][1]").rpartition(" ")[2].rstrip("%"))
+    view.get_by_text(f"changes this tensor by {cell:g}%").wait_for()
 
 
 @pytest.mark.browser

@@ -48,10 +48,12 @@ class Capture:
     ) -> None:
         self._layers, self._convolutions, self._visit = layers, convolutions, visit
         self._nudge, self._seed = nudge, seed
+        self._watcher: AbstractContextManager[Any] = nullcontext()
         self.uses: list[Use] = []
         self._taps: list[tuple[torch.Tensor, slice]] = []  # zeros added to each output, and the use's rows
 
     def run(self, subject: Subject, batch: Any, watcher: Trial) -> Outcome:
+        self._watcher = watcher
         with Tracer(self._layers, self, Coverage()).active():
             return subject.forward(batch, watcher)
 
@@ -76,7 +78,7 @@ class Capture:
         pass
 
     def during_backward(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return self._watcher  # so that a recomputation makes the same choices of experts
 
     def takes(self, site: str, convolution: bool) -> bool:
         return self._convolutions or not convolution

@@ -71,9 +71,9 @@ class Subject:
         else:
             positions = output.shape[:-1].numel() if output is not None and is_logits else _examples(batch)
         routing = [
-            chosen.reshape(-1, chosen.shape[-1] if chosen.dim() > 1 else 1)
-            for options, chosen in watcher.choices
-            if options in self._expert_counts
+            choice.indices.movedim(choice.axis, -1).reshape(-1, choice.indices.shape[choice.axis])
+            for choice in watcher.choices
+            if choice.options in self._expert_counts and choice.indices.numel()
         ]
         return Outcome(
             loss, output, is_logits, mask, positions, float(watcher.targets), float(watcher.surprise), routing

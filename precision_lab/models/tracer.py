@@ -75,7 +75,10 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if op := op_of(func):
+        op = op_of(func)
+        if op and not (
+            op.name == "einsum" and len(op.arguments(args, kwargs)) < 3
+        ):  # one operand is no product
             return self._product(op, func, args, kwargs)
         if steps := steps_of(func):
             with self:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,19 @@ from torch.overrides import TorchFunctionMode
 
 from ..common import torch_private
 from ..common.errors import Unsupported
+from .eager import running_eagerly
 from .shards import is_fully_sharded, is_sharded
 from .widening import Widened, is_narrow, stored
 
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+
+
+class Choice(NamedTuple):
+    """Of one `topk`, `argmax` or `max`."""
+
+    options: int
+    axis: int
+    indices: torch.Tensor  # with as many axes as the scores
 
 
 class Trial(TorchFunctionMode):
@@ -26,11 +35,12 @@ class Trial(TorchFunctionMode):
     As a mode, it also keeps torch's fused attention off, which would otherwise run in the baseline alone.
     """
 
-    def __init__(self, weights: list[torch.Tensor], choices: list[tuple[int, torch.Tensor]]) -> None:
+    def __init__(self, weights: list[torch.Tensor], choices: list[Choice]) -> None:
         super().__init__()
-        self.choices: list[
-            tuple[int, torch.Tensor]
-        ] = []  # how many there were to choose from, and the chosen
+        self.choices: list[Choice] = []
+        self._imposed: list[
+            tuple[torch.Tensor, torch.Tensor]
+        ] = []  # scores, and what was chosen despite them
         self.surprise: torch.Tensor | float = 0.0  # the sum of −log p over the targets
         self.targets: torch.Tensor | int = 0
         self._repeated = choices
@@ -48,7 +58,7 @@ class Trial(TorchFunctionMode):
         elif kwargs.get("out") is not None:
             self._before_write(kwargs["out"])
         result = func(*args, **kwargs)
-        if name in ("topk", "argmax") and args:
+        if name in ("topk", "argmax", "max") and args:
             return self._chosen(name, result, *args, **kwargs)
         if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
             ignored = kwargs.get("ignore_index", -100)
@@ -59,21 +69,23 @@ class Trial(TorchFunctionMode):
     def _chosen(self, name: str, result: Any, scores: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         rest = args[1:] if name == "topk" else args
         axis = rest[0] if rest else kwargs.get("dim", -1 if name == "topk" else None)
-        if axis is None or not scores.dim():
+        if not isinstance(axis, int) or not scores.dim():
             return result
-        indices = result.indices if name == "topk" else result
-        if (
-            len(self.choices) < len(self._repeated)
-            and self._repeated[len(self.choices)][1].shape == indices.shape
-        ):
-            indices = self._repeated[len(self.choices)][1]
-            result = (
-                torch.return_types.topk((scores.gather(axis, indices), indices))
-                if name == "topk"
-                else indices
-            )
-        self.choices.append((scores.shape[axis], indices))
-        return result
+        own = result if name == "argmax" else result.indices
+        indices = own if own.dim() == scores.dim() else own.unsqueeze(axis)
+        if torch_private.backward_pass() is not None:  # a checkpoint recomputes the same scores
+            imposed = next((chosen for known, chosen in self._imposed if torch.equal(known, scores)), None)
+        else:
+            earlier = self._repeated[len(self.choices) : len(self.choices) + 1]
+            imposed = earlier[0].indices if earlier and earlier[0].indices.shape == indices.shape else None
+            self.choices.append(Choice(scores.shape[axis], axis, indices))
+            if imposed is not None:
+                self._imposed.append((scores.detach().clone(), imposed))
+        if imposed is None:
+            return result
+        if name == "argmax":
+            return imposed.view_as(own)
+        return type(result)((scores.gather(axis, imposed).view(own.shape), imposed.view_as(own)))
 
     def _before_write(self, target: Any) -> None:
         for x in target if isinstance(target, list | tuple) else [target]:
@@ -136,10 +148,11 @@ def _require_float32(module: nn.Module, _: Any) -> None:
 
 @contextmanager
 def trial(
-    model: nn.Module, widen: bool, gradients: bool, choices: list[tuple[int, torch.Tensor]] | None = None
+    model: nn.Module, widen: bool, gradients: bool, choices: list[Choice] | None = None
 ) -> Iterator[Trial]:
     """Every trial starts from the same state, so each draws the same dropout."""
     with ExitStack() as undo:
+        undo.enter_context(running_eagerly())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.set_grad_enabled(gradients))
         for kind in {"cpu", *(p.device.type for p in model.parameters())}:

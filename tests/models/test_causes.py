@@ -1,3 +1,5 @@
+import moe
+import pandas as pd
 import pytest
 import torch
 from plotly.graph_objects import Figure
@@ -90,8 +92,6 @@ def test_a_layer_that_overflows_is_the_cause():
 
 
 def test_a_layer_is_kept_wide_whatever_glob_names_it():
-    import moe
-
     stack = "model.layers.1.mlp.experts.down_proj"
     plan = {"*": "mxfp8", "model.layers.1.mlp.experts.3.down_proj": "nvfp4", f"{stack}.?": "mxfp4"}
     comparison = lab.compare(moe.small("mixtral"), [moe.batch(64)], [plan], gradients=False)
@@ -151,3 +151,14 @@ def test_a_cell_opens_under_its_own_cast(name, monkeypatch):
     view.set(metric="share")
     exec(view.code, names)
     assert view.explorer is None and names["plan"]["*"] == comparison.runs[name].plan["4"]
+
+
+@pytest.mark.parametrize("wrap", ["checkpointed", "compiled"])
+def test_checkpointing_and_compiling_change_no_cause(wrap):
+    model, batches = moe.small("mixtral").train(), [moe.batch(64)]
+    expected = lab.compare(model, batches, "mxfp4").causes
+    if wrap == "checkpointed":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        model = torch.compile(model, backend=lambda *_: pytest.fail("the baseline ran compiled"))
+    pd.testing.assert_frame_equal(lab.compare(model, batches, "mxfp4").causes, expected, rtol=1e-3)

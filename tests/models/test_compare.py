@@ -298,3 +298,20 @@ def test_the_host_reads_no_more_often_for_a_deeper_model(monkeypatch):
 
     quantize = kernels.quantize
     assert reads(2) == reads(9) > 0
+
+
+def test_a_router_that_takes_the_largest_score():
+    class Switch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.experts = nn.Linear(32, 3), nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+
+        def forward(self, x):
+            chosen = self.router(x).max(-1).indices
+            return sum(expert(x) * (chosen == i)[..., None] for i, expert in enumerate(self.experts))
+
+    model, x = Switch(), torch.randn(4, 50, 32)
+    with lab.emulate(model, "mxfp4"):
+        got = model.router(x).argmax(-1)
+    changed = float((got != model.router(x).argmax(-1)).double().mean())
+    assert 0 < changed == lab.compare(model, [x], "mxfp4", gradients=False).summary.routing_change["mxfp4"]

@@ -55,6 +55,7 @@ SPELLINGS = {
     "ellipsis": lambda x, w, b: torch.einsum("nk, ...k", [w, x]) + b,
     "heads": lambda x, w, b: torch.einsum("btk,hdk->bthd", x, w.view(4, 12, 64)).flatten(2) + b,
     "three operands": lambda x, w, b: torch.einsum("btk,nk,n->btn", x, w, torch.ones(48)) + b,
+    "transposed by einsum": lambda x, w, b: torch.einsum("btk->btk", x) @ torch.einsum("nk->kn", w) + b,
     "tensordot": lambda x, w, b: torch.tensordot(x, w, ([2], [1])) + b,
     "inner": lambda x, w, b: torch.inner(x, w) + b,
     "computed": lambda x, w, b: x @ (w.double().type_as(x) * 2 / 2).T + b,

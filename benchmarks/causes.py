@@ -32,7 +32,7 @@ def rows(names: list[str]) -> Iterator[list[str]]:
         comparison = lab.compare(model, [batch], ["nvfp4", "mxfp8"], gradients=False)
         start = time.perf_counter()
         causes, seconds = comparison.causes, time.perf_counter() - start
-        for recipe in "nvfp4", "mxfp8":
+        for recipe in ["nvfp4"] if "granite" in name else ["nvfp4", "mxfp8"]:  # each takes it ten minutes
             layers, whole = causes.layer[causes.recipe == recipe].tolist(), comparison.summary.kl[recipe]
             worst = sorted(layers, key=lambda layer: comparison.keep_wide(recipe, layer).kl)[:5]
             named, best = (comparison.keep_wide(recipe, five).kl for five in (layers[:5], worst))

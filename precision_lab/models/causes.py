@@ -20,8 +20,7 @@ COLUMNS = ["share", "x", "weight", "gradient_share", "gradient_x", "gradient_wei
 
 
 def _recipe_of(plan: Plan, use: Use) -> Recipe | None:
-    chosen = plan[use.site]
-    return chosen if chosen and (chosen.convolutions or not use.is_convolution) else None
+    return plan.recipe_for(use.site, use.is_convolution)
 
 
 def _as_shares(parts: pd.DataFrame) -> pd.DataFrame:
@@ -36,7 +35,7 @@ def find_causes(
     subject: Subject, batches: list[Any], runs: Mapping[str, Emulation], advance: Callable[[], object]
 ) -> pd.DataFrame:
     """A row for each recipe and layer, with the largest share of each recipe first."""
-    convolutions = any(each.convolutions for run in runs.values() for each in run.plan.recipes.values())
+    convolutions = any(run.plan.covers_convolutions for run in runs.values())
     candidates = {name: partial(_recipe_of, run.plan) for name, run in runs.items()}
     scores = score(subject, batches, candidates, convolutions, advance, detailed=True)
     outputs = _as_shares(pd.DataFrame({tensor: scores[f"forward {tensor}"] for tensor in TENSORS[:2]}))
@@ -65,9 +64,8 @@ def plan_keeping_wide(run: Emulation, layers: Iterable[str]) -> dict[str, Recipe
     layers, plan = list(layers), dict(run.plan.recipes)
     require_matches([escape(layer) for layer in layers], run.layers)
     covered = [site for site, _ in run.work.covered]
-    convolutions = any(each.convolutions for each in plan.values())
     for layer in layers:
-        wide = recipe(wider(run, layer), convolutions=convolutions)
+        wide = recipe(wider(run, layer), convolutions=run.plan.covers_convolutions)
         inside = [site for site in covered if site.startswith(f"{layer}.")]
         for name in [layer, *run.work.fused_with.get(layer, ()), *inside]:
             if Plan(plan, run.layers)[name] != wide:

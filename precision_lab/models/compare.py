@@ -30,9 +30,7 @@ def _named(recipes: Any, layers: Layers) -> dict[str, PlanLike]:
 
 def _with_yardstick(plans: dict[str, PlanLike], layers: Layers) -> dict[str, PlanLike]:
     """The yardstick comes first. It covers convolutions if any of the plans does."""
-    convolutions = any(
-        each.convolutions for plan in plans.values() for each in Plan(plan, layers).recipes.values()
-    )
+    convolutions = any(Plan(plan, layers).covers_convolutions for plan in plans.values())
     others = {name: plan for name, plan in plans.items() if not name == plan == YARDSTICK}
     return {YARDSTICK: recipe(YARDSTICK, convolutions=convolutions), **others}
 

@@ -92,8 +92,7 @@ class Emulation(Run, Displayed):
             )
 
     def takes(self, site: str, convolution: bool) -> bool:
-        recipe = self.plan[site]
-        return recipe is not None and (recipe.convolutions or not convolution)
+        return self.plan.recipe_for(site, convolution) is not None
 
     def prepare(
         self, product: Lowered, origin: Origin, training: bool, recomputed: bool

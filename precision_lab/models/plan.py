@@ -53,6 +53,15 @@ class Plan:
     def has_delayed_scaling(self) -> bool:
         return any(each.delayed(tensor) for each in self.recipes.values() for tensor in ("x", "weight", "dy"))
 
+    @property
+    def covers_convolutions(self) -> bool:
+        return any(each.convolutions for each in self.recipes.values())
+
+    def recipe_for(self, layer: str, convolution: bool) -> Recipe | None:
+        """The recipe that a product of this layer follows. A convolution follows only one that opts in."""
+        chosen = self[layer]
+        return chosen if chosen and (chosen.convolutions or not convolution) else None
+
     def globs_for(self, layer: str) -> list[str]:
         """Every glob that covers the layer, whichever of them wins."""
         # A searched plan names every layer, so plain names are looked up and not matched in turn.

@@ -63,3 +63,21 @@ def fp32_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = Non
             return torch.matmul(a, b, out=out)
     with matmul_flags(a.device, fp32_precision="ieee"):
         return torch.matmul(a, b, out=out)
+
+
+def bf16_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Returns a @ b in float32 from a CUDA card's tensor cores, for two bfloat16 matrices or two batches.
+
+    Autocast leaves alone a product that is given `out_dtype`.
+    """
+    multiply, flags = torch.mm if a.dim() == 2 else torch.bmm, torch.backends.cuda.matmul
+    with _flags:
+        if not flags.allow_bf16_reduced_precision_reduction:
+            return multiply(a, b, out_dtype=torch.float32)
+        # By default cuBLAS may add partial sums in bfloat16. torch allows that only along with split-K, which
+        # a plain True or False turns on, so True restores the setting.
+        flags.allow_bf16_reduced_precision_reduction = False
+        try:
+            return multiply(a, b, out_dtype=torch.float32)
+        finally:
+            flags.allow_bf16_reduced_precision_reduction = True

@@ -100,6 +100,26 @@ class Quantized(Displayed):
         outer = self.tensor_scale
         return in_float64(self.scales) * (in_float64(outer) if isinstance(outer, torch.Tensor) else outer)
 
+    def in_bfloat16(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns exact bfloat16 numbers, and the float32 scalar that makes `values` of them, or None for 1.
+
+        The scheme must have `fits_bfloat16`. The scalar stays on the device, so nothing waits for it.
+        """
+        scheme, elements = self.scheme, self.compact_elements
+        if not scheme.scale_format:
+            if scheme.block:
+                return self.values.bfloat16(), None
+            return elements.bfloat16(), None if scheme.scale == 1 or not elements.numel() else self.scales[
+                0, 0
+            ]
+        matrix, (height, width) = as_matrix(elements), self.block_shape
+        scales = self.scales.bfloat16().repeat_interleave(width, 1)[:, : matrix.shape[1]]
+        if height > 1:
+            scales = scales.repeat_interleave(height, 0)[: len(matrix)]
+        largest = torch.as_tensor(self.totals[-1], device=elements.device).float()
+        outer = choosing.on_tensors.outer_scale(largest, self._rule, scheme.grid)
+        return (matrix.bfloat16() * scales).reshape(elements.shape), outer
+
     @property
     def block_shape(self) -> tuple[int, int]:
         """The rows and columns that share a scale, with whole axes spelled out."""

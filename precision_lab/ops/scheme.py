@@ -10,7 +10,18 @@ import torch
 
 from .. import kernels
 from ..common.errors import require_choice
-from ..formats import E4M3, FORMATS, NF4, UE5M3, Format, FormatLike, ListedFormat, format_code, get_format
+from ..formats import (
+    BF16,
+    E4M3,
+    FORMATS,
+    NF4,
+    UE5M3,
+    Format,
+    FormatLike,
+    ListedFormat,
+    format_code,
+    get_format,
+)
 from ..kernels import arithmetic
 from . import scheme_checks as checks
 from .cast import resolve_saturate
@@ -132,6 +143,21 @@ class Scheme:
         """Whether a block's amax is not enough, so that the scales take a pass of their own."""
         searches = callable(self.scale) or self.scale == "mse" or self.four_over_six is not None
         return searches or self.zero_point or self.row_scaled
+
+    @cached_property
+    def fits_bfloat16(self) -> bool:
+        """Whether element × block scale is exact in bfloat16, leaving out one scale for the whole tensor.
+
+        This counts significant bits. Below 2^−126, bfloat16's subnormals have fewer of them than float32's.
+        """
+        if self.format == NF4 or self.zero_point or self.row_scaled or callable(self.scale):
+            return False
+        bits = self.format.mantissa_bits + (0 if isinstance(self.format, ListedFormat) else 1)
+        if self.scale_format:
+            bits += self.scale_format.mantissa_bits + 1
+        elif self.block and self.scale not in ("pow2", "e8m0_up", "e8m0_floor"):
+            return False
+        return bits <= BF16.mantissa_bits + 1
 
     @property
     def hadamard_size(self) -> int:

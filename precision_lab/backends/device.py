@@ -44,10 +44,9 @@ def is_unquantised(schemes: tuple[Scheme, Scheme]) -> bool:
 def result_dtype(contraction: Contraction) -> torch.dtype:
     """Returns the 16-bit dtype that the sum ends up in after one rounding, or else float32.
 
-    A float32 result is rounded when it is copied to a 16-bit buffer, so the kernel may as well round it.
+    A float32 result that the caller will store in 16 bits may as well be rounded by the kernel.
     """
-    buffer = contraction.buffer
-    dtype = buffer.dtype if contraction.out == FP32 and buffer is not None else contraction.out.dtype
+    dtype = contraction.stored_as if contraction.out == FP32 else contraction.out.dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 

@@ -11,19 +11,34 @@ from ..formats import FP32
 from ..ops.cast import cast, resolve_saturate
 from ..ops.contraction import Computed, Contraction, round_output
 from ..ops.tensor_core import make_program, tensor_core_product
+from . import device
+from .programs.cpu import KERNEL, product_of_values
+from .torch_cuda.plain import FULL_SUMS, matmul_under
+
+IN_BFLOAT16 = "bf16 matmul of the quantised values, which are exact in bf16, into float32"
+
+
+def multiplies_in_bfloat16(contraction: Contraction) -> bool:
+    """Returns whether the card's bf16 tensor cores can stand in for a kernel that it lacks."""
+    if contraction.gpu or contraction.accumulate != FP32 or not device.on_cuda(contraction.left.tensor):
+        return False
+    has_bfloat16 = not torch.version.hip and torch.cuda.get_device_capability(contraction.device) >= (8, 0)
+    return has_bfloat16 and all(scheme.fits_bfloat16 for scheme in contraction.schemes)
+
+
+def _bfloat16_product(contraction: Contraction) -> torch.Tensor:
+    (a, a_scale), (b, b_scale) = (quantized.in_bfloat16() for quantized in contraction.quantized)
+    total = matmul_under(FULL_SUMS, torch.float32, a, b.mT)
+    for scale in a_scale, b_scale:
+        total = total if scale is None else total * scale
+    return total if contraction.addend is None else total + contraction.addend.float()
 
 
 def _dequantised_product(contraction: Contraction) -> torch.Tensor:
     a, c, format = contraction.left.quantized.values, contraction.addend, contraction.accumulate
     if format == FP32:
-        buffer = contraction.buffer
-        if buffer is not None and buffer.dtype != torch.float32:
-            buffer = None
-        total = contraction.right.times(a, buffer)
-        if c is None:
-            return total
-        # Selective checkpointing keeps what `mm` returns, so only the buffer may be changed in place.
-        return total.add_(c.float()) if total is buffer else total + c.float()
+        total = product_of_values(contraction)
+        return total if c is None else total + c.float()
     total = a.new_zeros(contraction.shape)
     if c is not None:
         total.copy_(cast(c, format))
@@ -32,16 +47,18 @@ def _dequantised_product(contraction: Contraction) -> torch.Tensor:
     return total
 
 
-def emulated_product(contraction: Contraction, copy_factors: bool) -> Computed:
+def emulated_product(contraction: Contraction, copy_factors: bool, in_bfloat16: bool = False) -> Computed:
     """Returns the product as its GPU's tensor cores would add it, or else that of the dequantised factors."""
     values = contraction.left.tensor.numel() + contraction.right.tensor.numel()
     require_memory("This product", 10 * values + 8 * math.prod(contraction.shape), contraction.device)
     if copy_factors:
         contraction = contraction.copied()
-    run, kernel = partial(_dequantised_product, contraction), "float32 matmul of the quantised values"
+    run, kernel = partial(_dequantised_product, contraction), KERNEL
     if gpu := contraction.gpu:
         program = make_program(gpu, contraction.schemes, contraction.accumulate, contraction.promote_every)
         run, kernel = partial(tensor_core_product, contraction, program), program.description
+    elif in_bfloat16:
+        run, kernel = partial(_bfloat16_product, contraction), IN_BFLOAT16
     elif contraction.accumulate != FP32:
         kernel = f"a sum that is rounded to {contraction.accumulate} after every product"
     total = run()

@@ -1,26 +1,32 @@
-"""Which modules are running on each thread, for `emulate` and the auditor."""
+"""Which modules are running on each thread, for `emulate` and the auditor.
 
-import sys
+While a stack is installed, `nn.Module.__call__` is wrapped, as `torch.fx` wraps it. That leaves nothing on the
+model, so it can be copied or saved meanwhile. Unlike a hook, the wrapper also sees a module end in an interrupt.
+"""
+
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from .shared_change import SharedChange
 
 Leave = Callable[[], object]
 Enter = Callable[[nn.Module, tuple[Any, ...]], tuple[str | None, Leave | None]]
 
 
 class Running(NamedTuple):
-    """A module whose forward has started and has not yet ended."""
+    """A module whose call has started and has not yet ended."""
 
     module: nn.Module
     name: str | None
-    leave: Leave | None
-    frame: FrameType  # of torch's call of the module
+
+
+class _ThreadState(threading.local):
+    calls: Any = None  # the innermost module, its name, and the same for the calls around it
+    name: str | None = None  # of the innermost module that has one
 
 
 class ModuleStack:
@@ -31,51 +37,48 @@ class ModuleStack:
     """
 
     def __init__(self, enter: Enter) -> None:
-        self._enter, self._threads = enter, threading.local()
+        self.enter, self.thread = enter, _ThreadState()
 
     def install(self, undo: ExitStack) -> None:
         """Starts following all modules, until `undo` is closed."""
-        # Hooks on all modules leave nothing on the model, so it can be copied or saved meanwhile.
-        undo.callback(register_module_forward_pre_hook(self._entering).remove)
-        undo.callback(register_module_forward_hook(self._leaving, always_call=True).remove)
-        undo.callback(self.running)
+        undo.enter_context(_wrapped.held())
+        _installed.append(self)
+        undo.callback(_installed.remove, self)
 
     def running(self) -> list[Running]:
-        """Returns this thread's running modules, outermost first.
-
-        An interrupt skips the hooks that end a module, so any module whose call is over is ended here.
-        """
-        stack = vars(self._threads).setdefault("stack", [])
-        while stack and not _is_executing(stack[-1].frame):
-            _leave(stack)
-        return stack
-
-    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        stack = self.running()
-        name, leave = self._enter(module, args)
-        stack.append(Running(module, name, leave, sys._getframe(1)))
-
-    def _leaving(self, module: nn.Module, *_: Any) -> None:
-        stack = vars(self._threads).get("stack", [])
-        for depth in reversed(range(len(stack))):
-            if stack[depth].module is module:
-                while len(stack) > depth:
-                    _leave(stack)
-                return
+        """Returns this thread's running modules, outermost first."""
+        running, calls = [], self.thread.calls
+        while calls:
+            module, name, calls = calls
+            running.append(Running(module, name))
+        return running[::-1]
 
 
-def _leave(stack: list[Running]) -> None:
-    ended = stack.pop()
-    if ended.leave:
-        ended.leave()
+_installed: list[ModuleStack] = []
 
 
-def _is_executing(wanted: FrameType) -> bool:
-    """Returns whether the frame is on this thread's call stack.
+def _wrap_calls(undo: ExitStack) -> None:
+    call = nn.Module.__call__
 
-    Other threads are not searched, since walking a running thread's frames can crash CPython.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not wanted:
-        frame = frame.f_back
-    return frame is not None
+    def followed_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        entered: Any = None
+        try:
+            for stack in _installed[:]:
+                thread, (name, leave) = stack.thread, stack.enter(module, args)
+                entered = thread, thread.calls, thread.name, leave, entered
+                thread.calls, thread.name = (
+                    (module, name, thread.calls),
+                    thread.name if name is None else name,
+                )
+            return call(module, *args, **kwargs)
+        finally:
+            while entered:
+                thread, thread.calls, thread.name, leave, entered = entered
+                if leave:
+                    leave()
+
+    undo.callback(setattr, nn.Module, "__call__", call)
+    nn.Module.__call__ = followed_call
+
+
+_wrapped = SharedChange(_wrap_calls)

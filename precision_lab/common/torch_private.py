@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_autocast = torch._C._DisableAutocast
+dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
+under_func_transform = torch._C._are_functorch_transforms_active  # `vmap`, `grad` or another of `torch.func`
 
 
 # Modes and operators
@@ -68,11 +71,6 @@ def run_decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def under_func_transform() -> bool:
-    """Returns whether `vmap`, `grad` or another transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def in_compiled_function() -> bool:
     """Returns whether a `torch.compile`d function is running, even in a part that was left to Python."""
     return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
@@ -86,9 +84,10 @@ def version_of(x: torch.Tensor) -> int:
     return x._version
 
 
-def base_of(x: torch.Tensor) -> torch.Tensor | None:
-    """Returns the tensor that x is a view of, or None."""
-    return x._base
+base_of = attrgetter("_base")  # the tensor that a tensor is a view of, or None
+
+
+unshared_view: Any = torch.ops.aten._unsafe_view.default._op  # `view`, for memory that nothing else refers to
 
 
 def as_no_view(x: torch.Tensor) -> torch.Tensor:
@@ -96,7 +95,7 @@ def as_no_view(x: torch.Tensor) -> torch.Tensor:
 
     Nothing else may refer to the memory of x.
     """
-    return torch.ops.aten._unsafe_view.default(x, x.shape) if x._base is not None and x.is_contiguous() else x
+    return unshared_view(x, x.shape) if x._base is not None and x.is_contiguous() else x
 
 
 def has_storage(x: torch.Tensor) -> bool:
@@ -121,13 +120,8 @@ def local_shard(x: Any) -> torch.Tensor:
     return x._local_tensor
 
 
-def own_parameters(module: nn.Module) -> Any:
-    """Returns the module's own parameters by name, or whatever `functional_call` has put in their place."""
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> Any:
-    return module._buffers
+# A module's own tensors by name, or whatever `functional_call` has put in their place.
+own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
 
 
 def inner_tensors(x: Any) -> list[torch.Tensor]:
@@ -189,6 +183,17 @@ def backward_pass() -> int | None:
     """Returns the number of the backward pass that this thread is working for, or None."""
     number = torch._C._current_graph_task_id()
     return None if number == -1 else number
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns the function's `apply` without the Python before it, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def may_be_in_region() -> bool:
+    """Returns False if `enclosing_functions` and `enclosing_checkpoints` would both yield nothing."""
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return is_in_function or bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,9 +1,10 @@
 """The arithmetic, and its CPU and GPU drivers."""
 
 from .arithmetic import Grid, ScaleRule
-from .calls import Totals, cast, measure, narrow_matmul, quantize, seed_key, tensor_core_product
+from .calls import cast, measure, narrow_matmul, quantize, tensor_core_product
 from .drivers import driver_name
 from .grids import E4M3_GRID, ROUNDINGS, make_grid, scale_grid
+from .jobs import Totals, seed_key
 
 __all__ = [
     "E4M3_GRID",

@@ -42,6 +42,8 @@ MULTIPLY, DIVIDE, DIVIDE_AND_SHIFT = range(2, 5)
 FIXED, GIVEN, QUOTIENT, POWER_OF_TWO, E8M0_UP, E8M0_FLOOR, STEP, TWO_LEVEL = range(2, 10)
 # `ScaleRule.kind`, for the rules of `candidates`: a zero point, and four-over-six by each of its two errors.
 AFFINE, LEAST_ABSOLUTE, LEAST_SQUARES = range(10, 13)
+# `ScaleRule.kind`: the encode scale that a history gives or, where that is 0, one from the tensor's own amax.
+DELAYED = 13
 
 
 class Grid(NamedTuple):
@@ -188,13 +190,20 @@ def two_level_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Gri
     return two_level_encode(decode, tensor_amax, rule, grid), decode
 
 
-def derive_scales(amax: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid, scale_grid: Grid) -> Any:
-    """Returns the encode and decode scales of blocks with these amaxes."""
+def derive_scales(amax: Lanes, shared: Lanes, rule: ScaleRule, grid: Grid, scale_grid: Grid) -> Any:
+    """Returns the encode and decode scales of blocks with these amaxes.
+
+    `shared` is the whole tensor's amax under TWO_LEVEL, and the history's encode scale under DELAYED.
+    """
     one = like(amax, 1.0)
     if rule.kind == FIXED:
         encode, decode = like(amax, rule.encode_limit), like(amax, rule.factor)
     elif rule.kind == TWO_LEVEL:
-        encode, decode = two_level_scales(amax, like(amax, tensor_amax), rule, grid, scale_grid)
+        encode, decode = two_level_scales(amax, like(amax, shared), rule, grid, scale_grid)
+    elif rule.kind == DELAYED:
+        own = maximum(quotient_scale(rule.factor, amax, FLOAT32_MAX), FLOAT32_MIN_NORMAL)
+        encode = where(like(amax, shared) > 0, like(amax, shared), own)
+        decode = divide(one, encode)
     elif rule.kind == STEP:
         encode, decode = step_scales(maximum(amax, rule.least_amax), rule)
     elif rule.kind == E8M0_UP or rule.kind == E8M0_FLOOR:

@@ -1,8 +1,6 @@
 """Runs the arithmetic on tensors. Arguments are already checked."""
 
-import hashlib
-import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,34 +9,11 @@ from . import arithmetic, drivers
 from .accumulation import CoreStep
 from .arithmetic import Grid, ScaleRule
 from .grids import BFLOAT16_EPS, scale_grid
+from .jobs import SCALE, seed_key
 from .layout import BlockScales, Operand, as_stored, batch_pairs, empty_like
 from .pieces import in_pieces, is_long, matrix_of
 
-
-class Totals(NamedTuple):
-    """What one pass of `quantize` adds up: five counts, five sums and the amax."""
-
-    clipped: float
-    flushed: float
-    subnormal: float
-    nonfinite: float
-    overflowed: float
-    input_squares: float
-    errors: float
-    clipped_squares: float
-    flushed_squares: float
-    rounded_squares: float
-    amax: float
-
-
 _GIVEN = ScaleRule(arithmetic.GIVEN, 1.0, 1.0)
-
-
-def seed_key(seed: int | None) -> tuple[int, int]:
-    """Returns two int32 that give neighbouring seeds unrelated streams."""
-    if seed is None:
-        return 0, 0
-    return struct.unpack("<ii", hashlib.blake2b(str(seed).encode(), digest_size=8).digest())
 
 
 def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
@@ -59,13 +34,11 @@ def quantize(
     rule: ScaleRule,
     grid: Grid,
     seed: int | None,
-    encodes: torch.Tensor | None = None,
     given: BlockScales | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Any]:
     """Returns values, elements (in bfloat16 where exact), scales, and `Totals` as an array on the device.
 
-    -1 in `block` is a whole axis. On the CPU, `encodes` receives the encode scales, in stored order.
-    Scales that are `given` take the place of the rule.
+    -1 in `block` is a whole axis. Scales that are `given` take the place of the rule.
     """
     x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16), 6)
     height, width = block[::-1] if transposed else block
@@ -76,11 +49,11 @@ def quantize(
     values = empty_like(x, torch.float32)
     elements = empty_like(x, torch.bfloat16 if grid.eps >= BFLOAT16_EPS else torch.float32)
     if given is None:
-        scales = BlockScales(values.new_empty(down, across), encodes)
+        scales = BlockScales(values.new_empty(down, across))
     else:
         scales, rule = given.as_stored(transposed), _GIVEN
     if down * across == 0:
-        totals = np.zeros(len(Totals._fields))
+        totals = np.zeros(SCALE)
     else:
         block = min(height, layout.rows), min(width, layout.columns)
         if down * across == 1 and not (transposed and seed is not None):

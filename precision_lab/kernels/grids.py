@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from ..formats import E4M3, UE5M3, Format, IntegerFormat, ListedFormat
+from ..formats import BF16, E4M3, UE5M3, Format, IntegerFormat, ListedFormat
 from . import arithmetic
 from .arithmetic import Grid, ScaleRule
 
@@ -59,6 +59,7 @@ def _listed_grid(format: ListedFormat, rounding: int, direction: float) -> Grid:
     )
 
 
+BF16_GRID = make_grid(BF16, "nearest_even", False)
 E4M3_GRID, _UE5M3_GRID = (make_grid(format, "nearest_even", True) for format in (E4M3, UE5M3))
 
 

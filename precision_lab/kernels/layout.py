@@ -94,19 +94,34 @@ def as_stored(
     return x, Layout(shape[:-1].numel(), columns, columns, 1), False
 
 
-def empty_like(x: torch.Tensor, dtype: torch.dtype, recycled_from: int = HUGE_PAGE_BYTES) -> torch.Tensor:
-    """Returns uninitialised memory with the shape and strides of a dense tensor.
+def empty(
+    x: torch.Tensor,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    recycled_from: int = HUGE_PAGE_BYTES,
+) -> torch.Tensor:
+    """Returns uninitialised dense memory on x's device.
 
     On the CPU, a result of at least `recycled_from` bytes comes from NumPy, and may be recycled.
     """
-    size = x.numel() * dtype.itemsize
+    size = dtype.itemsize
+    for length in shape:
+        size *= length
     if size < recycled_from or not x.is_cpu:
-        return torch.empty_like(x, dtype=dtype)
+        return x.new_empty_strided(shape, strides, dtype=dtype)
     # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
     memory = allocate(size + 64)
     to_cache_line = -np.asarray(memory).ctypes.data % 64
-    aligned = torch.frombuffer(memory, dtype=dtype, count=x.numel(), offset=to_cache_line)
-    return aligned.as_strided(x.shape, x.stride()).detach()
+    aligned = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=to_cache_line)
+    return aligned.as_strided(shape, strides).detach()
+
+
+def empty_like(x: torch.Tensor, dtype: torch.dtype, recycled_from: int = HUGE_PAGE_BYTES) -> torch.Tensor:
+    """Returns `empty` memory with the shape and strides of a dense tensor."""
+    if x.numel() * dtype.itemsize < recycled_from:
+        return torch.empty_like(x, dtype=dtype)
+    return empty(x, x.shape, x.stride(), dtype, recycled_from)
 
 
 def copy_of(x: torch.Tensor) -> torch.Tensor:

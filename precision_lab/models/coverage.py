@@ -2,12 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
+import torch
+
 from ..common.display import percent
+from .records import joined_on
 
 if TYPE_CHECKING:
     import pandas
+
+UNREAD_STACKS = 1 << 12  # experts that are picked out for each token make a new stack each time
 
 
 def share_text(share: float) -> str:
@@ -22,12 +28,41 @@ class Coverage:
     """
 
     def __init__(self) -> None:
-        self.covered: Counter[tuple[str, str]] = Counter()  # by layer and op
+        self._covered: Counter[tuple[str, str]] = Counter()
+        self._stacks: dict[tuple[tuple[str, ...], str, int], torch.Tensor] = {}  # the sums of their `ends`
         self.left_out: Counter[tuple[str, str]] = Counter()
         self.modules_run: set[str] = set()
         self.stacks_run: set[str] = set()  # any of their experts could have been covered, given tokens
         self.reachable: set[str] = set()  # covered too, if only with no tokens or as part of another's matrix
         self.fused_with: dict[str, tuple[str, ...]] = {}  # the layers that are multiplied as one matrix
+
+    def cover(self, sites: tuple[str, ...], op: str, flops: int, ends: torch.Tensor | None = None) -> None:
+        """Counts one site's FLOPs or, with `ends`, these FLOPs for each token of each of a stack's sites.
+
+        A stack's tokens stay on its device until the coverage is read.
+        """
+        if ends is None:
+            self._covered[sites[0], op] += flops
+            return
+        key = sites, op, flops
+        self._stacks[key] = self._stacks[key].to(ends.device) + ends if key in self._stacks else ends.long()
+        if len(self._stacks) > UNREAD_STACKS:
+            self._read_stacks()
+
+    def _read_stacks(self) -> None:
+        stacks, self._stacks = self._stacks, {}
+        if stacks:
+            ends = iter(joined_on(torch.device("cpu"), list(stacks.values())).tolist())
+        for sites, op, flops in stacks:
+            for site, (start, stop) in zip(sites, pairwise([0, *islice(ends, len(sites))]), strict=True):
+                if stop > start:
+                    self._covered[site, op] += flops * (stop - start)
+
+    @property
+    def covered(self) -> Counter[tuple[str, str]]:
+        """The FLOPs by layer and op."""
+        self._read_stacks()
+        return self._covered
 
     def leave_out(self, layer: str, op: str, flops: int) -> None:
         if flops:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -10,22 +10,26 @@ import torch
 from torch import nn
 
 from ..backends import device
+from ..backends.programs.choice import is_audited
+from ..backends.programs.cpu import FEW_TOKENS
 from ..common.display import Displayed, percent
 from ..common.errors import Unsupported
 from ..common.trees import map_tensors
 from ..kernels.recycling import keep_recycling
+from ..ops.cast import rounded
 from ..ops.inputs import cast_inputs
 from ..recipes import Recipe
 from .attention.call import Attending, RecordedCall
 from .coverage import Coverage
 from .layers import Layers, is_attention
-from .lowering.lowered import Lowered, SitePart
+from .lowering.lowered import Lowered
 from .origins import Origin
 from .plan import Plan, PlanLike
-from .product import RecipeProduct, recipe_product
+from .product import Call, EachExpert, RecipeProduct, apply_recipe_product
+from .recipe_plan import RecipePlan
 from .run import Run
 from .shards import stream_of
-from .site_call import SiteCall, rounded
+from .site_call import SiteCall
 from .tracer import Tracer
 from .unreached import require_reachable, require_reached
 
@@ -73,17 +77,22 @@ class Emulation(Run, Displayed):
         super().__init__(Layers(model), plan, **settings)
         require_reachable(self.plan, self.layers)
         self.work = Coverage()
-        self._tracer = Tracer(self.layers, self, self.work)
+        self._start_tracer()
         self._undo = ExitStack()
         self._recycler = keep_recycling()  # buffers are recycled for as long as this is held
         self._reached_all = False  # whether every glob of the plan has reached a product
+
+    def _start_tracer(self) -> None:
+        self._recipe_plans: dict[int, RecipePlan] = {}
+        self._plans = lru_cache(maxsize=1 << 16)(self._plan_of)
+        self._tracer = Tracer(self.layers, self, self.work)
 
     def __enter__(self) -> "Emulation":
         modules = set(self.layers.model.modules())
         if modules != self.layers.name_of.keys():  # the model has been edited since
             self.layers = Layers(self.layers.model)
             self.plan = Plan(self.plan.recipes, self.layers)
-            self._tracer = Tracer(self.layers, self, self.work)
+            self._start_tracer()
         if any(module in _emulated for module in modules):  # iterating the set would race with other threads
             raise RuntimeError("This model is already being emulated. Give one emulate a plan instead.")
         with ExitStack() as undo:
@@ -108,35 +117,65 @@ class Emulation(Run, Displayed):
     def takes(self, site: str, convolution: bool) -> bool:
         return self.plan.recipe_for(site, convolution) is not None
 
-    def prepare(
-        self, product: Lowered, origin: Origin, training: bool, recomputed: bool
-    ) -> list[tuple[SitePart, SiteCall | None]]:
-        if origin.axis is None and len({self.plan[layer] for layer in origin.fused}) > 1:
+    def _plan_of(self, sites: tuple[str, ...]) -> RecipePlan | None:
+        """Returns what has been decided about the sites' recipe, or None unless they all have the same one."""
+        recipe, *others = (self.plan[site] for site in sites)
+        if recipe is None or any(other is not recipe and other != recipe for other in others):
+            return None
+        # A recipe may hold a user's function that cannot be hashed. The plan keeps it alive.
+        return self._recipe_plans.get(id(recipe)) or self._recipe_plans.setdefault(
+            id(recipe), RecipePlan(recipe, self.backend)
+        )
+
+    def prepare(self, product: Lowered, origin: Origin, training: bool, recomputed: bool) -> Call:
+        if origin.fused and origin.axis is None and len({self.plan[layer] for layer in origin.fused}) > 1:
             raise ValueError(
                 f"{', '.join(origin.fused)} are multiplied as one matrix, so they need one recipe."
             )
-        self.device, stream = product.x.device, stream_of(product.weight)
-        calls: list[tuple[SitePart, SiteCall | None]] = []
+        self.device, plan = product.x.device, self._plans(product.sites)
+        if product.ends is None or (plan and self._takes_stack(product, plan)):
+            return self._call(product, product.sites, plan, product.x, product.ends, training, recomputed)
+        calls = []
         for part in product.parts:
-            call = None
-            if recipe := self.plan[part.site]:
-                if recomputed and not recipe.fprop.is_repeatable:
-                    raise _cannot_repeat(part.site, recipe)
-                number = 0 if recomputed else self.count_use(part.site)
-                step, tokens = max(self.steps - 1, 0), product.tokens(part)
-                overlapping = product.unfolded_from is not None
-                call = SiteCall(self, part.site, recipe, step, number, tokens, training, stream, overlapping)
-            calls.append((part, call))
-        return calls
+            sites, rows = (part.site,), product.x[part.rows]
+            own = self._plans(sites)
+            calls.append((part, own and self._call(product, sites, own, rows, None, training, recomputed)))
+        return EachExpert(self, calls)
 
-    def multiply(
-        self, product: Lowered, calls: list[tuple[SitePart, SiteCall | None]], recomputed: bool
-    ) -> torch.Tensor:
+    def _takes_stack(self, product: Lowered, plan: RecipePlan) -> bool:
+        """Returns whether the experts, which have one recipe, can share their casts and their products."""
+        if (self.capture and any(map(self.captures, product.sites))) or is_audited():
+            return False
+        # On the CPU, a wgrad with so few rows is added in an order of its own.
+        is_thin = product.x.is_cpu and product.weight.shape[1] <= FEW_TOKENS
+        return not is_thin and plan.takes_stack(product.x, product.weight)
+
+    def _call(
+        self,
+        product: Lowered,
+        sites: tuple[str, ...],
+        plan: Any,
+        x: torch.Tensor,
+        ends: Any,
+        training: bool,
+        recomputed: bool,
+    ) -> SiteCall:
+        if recomputed and not plan.recipe.fprop.is_repeatable:
+            raise _cannot_repeat(sites[0], plan.recipe)
+        number = stream = 0
+        if plan.is_stochastic:
+            number, stream = 0 if recomputed else self.count_use(sites), stream_of(product.weight)
+        return SiteCall(
+            self, sites, plan, x, training, product.unfolded_from is not None, ends, number, stream
+        )
+
+    def multiply(self, product: Lowered, call: Call, recomputed: bool) -> torch.Tensor:
         source = product.unfolded_from
-        if source is not None and source.requires_grad and (call := calls[0][1]):
+        if source is not None and source.requires_grad and isinstance(call, SiteCall):
             source.register_hook(partial(rounded, format=call.recipe.output_dtype))
-        compute = RecipeProduct.apply if torch.is_grad_enabled() else recipe_product
-        return compute(product.x, product.weight, product.bias, self, calls, recomputed)
+        if torch.is_grad_enabled():
+            return apply_recipe_product(product.x, product.weight, product.bias, call, not recomputed)
+        return RecipeProduct.forward(None, product.x, product.weight, product.bias, call, not recomputed)
 
     @property
     def follows_attention(self) -> bool:
@@ -159,7 +198,7 @@ class Emulation(Run, Displayed):
         if self.capture and self.captures(site) and not recomputed:
             for name, x in zip("qkv", attending.inputs, strict=True):
                 self.keep(site, name, x.detach().flatten(1, 2))
-        number = 0 if recomputed else self.count_use(site)
+        number = 0 if recomputed else self.count_use((site,))
         return RecordedCall(self, site, recipe, number, training)
 
     def attend(self, attending: Attending, call: RecordedCall) -> torch.Tensor:

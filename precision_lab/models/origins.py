@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,12 @@ class Origin(NamedTuple):
 
     def numbered(self, count: int) -> tuple[str, ...]:
         """Returns names for the matrices of a tensor that has no axis of known experts."""
-        return tuple(joined(self.name, str(i)) for i in range(count))
+        return _numbered(self.name, count)
+
+
+@lru_cache(maxsize=1024)
+def _numbered(name: str, count: int) -> tuple[str, ...]:
+    return tuple(joined(name, str(i)) for i in range(count))
 
 
 CONSTANT = Origin("", 0, ())  # of a tensor that is neither a weight nor an activation
@@ -54,6 +60,7 @@ class Origins:
     def __init__(self, layers: Layers, running: Callable[[], list[tuple[str, nn.Module]]]) -> None:
         self._layers, self._running = layers, running
         self._known: dict[int, Origin] = {}  # by the tensor's id
+        self._ids = self._known.keys()
         self._references: dict[int, weakref.ref[torch.Tensor]] = {}  # each forgets its tensor as that dies
         self._foreign_parameters: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
@@ -82,19 +89,28 @@ class Origins:
 
     def adopt(self, name: str, module: nn.Module) -> None:
         """Records the module's tensors as they are now. A tied weight is thus named after its latest user."""
-        parameters = torch_private.own_parameters(module)
-        for attribute, origin in self._by_module[name].items():
+        parameters, origins, known = torch_private.own_parameters(module), self._by_module[name], self._known
+        for attribute in origins:
             # A replica and FSDP keep plain tensors as attributes.
-            x = parameters[attribute] if attribute in parameters else vars(module).get(attribute)
+            x, origin = (
+                parameters[attribute] if attribute in parameters else vars(module).get(attribute),
+                origins[attribute],
+            )
             if x is not None:
-                if self._known.get(id(x)) is not origin:
+                if (key := id(x)) not in known or known[key] is not origin:
                     self._remember(x, origin)
-                if origin.size and is_sharded(x):  # expert parallelism multiplies `to_local()`
+                if type(x) is not nn.Parameter and origin.size and is_sharded(x):
+                    # Expert parallelism multiplies `to_local()`.
                     local = origin._replace(sites=local_share(origin.sites, x))
                     self._remember(torch_private.local_shard(x), local)
-        for buffer in torch_private.own_buffers(module).values():
-            if buffer is not None:
-                self._remember(buffer, CONSTANT)
+        if buffers := torch_private.own_buffers(module):
+            for buffer in buffers.values():
+                if buffer is not None:
+                    self._remember(buffer, CONSTANT)
+
+    def layers_of(self, name: str) -> set[str]:
+        """Returns the layers of the module's own weights."""
+        return {origin.layer for origin in self._by_module[name].values() if origin.size}
 
     def unused_weights_of(self, name: str, module: nn.Module) -> Iterator[tuple[torch.Tensor, Origin]]:
         """Yields the module's own weights that no torch function has yet used on an activation."""
@@ -132,12 +148,12 @@ class Origins:
 
     def find(self, x: torch.Tensor) -> Origin | None:
         """Returns where the tensor comes from, or None for an activation or another model's parameter."""
-        if (origin := self._known.get(id(x))) is not None:
-            return origin
-        if not isinstance(x, nn.Parameter):
+        if (key := id(x)) in self._known:
+            return self._known[key]
+        if type(x) is torch.Tensor or not isinstance(x, nn.Parameter):
             base = torch_private.base_of(x)  # it may be a view that was made before the run
-            if base is not None and (origin := self._known.get(id(base))) is not None:
-                return _derived(origin, base, x)
+            if base is not None and (key := id(base)) in self._known:
+                return _derived(self._known[key], base, x)
         elif id(x) not in self._foreign_parameters and (running := self._running()):
             for name, module in reversed(running):  # FSDP2 puts its parameters in place after a module starts
                 self.adopt_within(name, module)
@@ -151,14 +167,14 @@ class Origins:
 
         This runs for every torch function, so it returns as early as it can.
         """
-        known = self._known
-        for arg in args:
-            kind = type(arg)
-            if id(arg) in known or kind is nn.Parameter:
-                break
-            if (kind is list or kind is tuple) and not known.keys().isdisjoint(map(id, arg)):
-                break
-        else:
+        if not (ids := self._ids & map(id, args)):
+            for arg in args:
+                kind = type(arg)
+                if kind is nn.Parameter or ((kind is list or kind is tuple) and self._ids & map(id, arg)):
+                    break
+            else:
+                return
+        elif self._meets_only_activations(ids, args, kwargs, result):
             return
         results = tensors_in(args[0] if result is None else result)
         name = getattr(function, "__name__", "").partition(".")[0]
@@ -170,6 +186,17 @@ class Origins:
             return
         with torch_private.without_function_modes():
             self._follow(name, args, kwargs, results)
+
+    def _meets_only_activations(self, ids: set[int], args: Sequence[Any], kwargs: Any, result: Any) -> bool:
+        """Returns whether a call gave a new activation from gains and biases, as most that read one do."""
+        has_activation = False
+        for key in ids:
+            if self._known[key].size:
+                return False
+        for arg in args:
+            if type(arg) is torch.Tensor and arg.ndim and self.find(arg) is None:
+                has_activation = True
+        return has_activation and not kwargs and result is not args[0] and result is not None
 
     def follow_product(self, operands: list[torch.Tensor], result: Any) -> None:
         """Marks a product's weights as used.

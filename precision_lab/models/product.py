@@ -1,16 +1,21 @@
-"""A lowered product under a recipe, as an autograd function that runs each of its sites."""
+"""A lowered product under a recipe, as an autograd function."""
 
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..common import torch_private
 from ..common.errors import Unsupported
+from ..formats import FP32
 from ..kernels.layout import empty_like
+from ..ops.cast import rounded
 from .lowering.lowered import SitePart
 from .run import Run
 from .shards import as_gradient_of, as_product_of, whole
-from .site_call import ProductQueue, SiteCall, rounded, store
+from .site_call import SiteCall
+
+_PLAIN = torch.Tensor, nn.Parameter, type(None)
 
 
 def require_first_derivative() -> None:
@@ -21,108 +26,93 @@ def require_first_derivative() -> None:
         )
 
 
-def _allocated_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+class EachExpert:
+    """A stack whose experts take turns, as their recipes or the backend need. It is called as a `SiteCall` is.
+
+    A part with no call is not quantised. The rows that belong to no expert, and idle experts' gradients, are zero.
+    """
+
+    def __init__(self, run: Run, calls: list[tuple[SitePart, SiteCall | None]]) -> None:
+        self.run, self._calls = run, calls
+
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: None, dtype: torch.dtype, record: bool
+    ) -> torch.Tensor:
+        y = x.new_zeros(len(x), weight.shape[1], dtype=dtype)
+        for part, call in self._calls:
+            rows, matrix = x[part.rows], weight[part.matrix]
+            y[part.rows] = (
+                call.forward(rows, matrix, None, dtype, record)
+                if call
+                else rows.to(dtype) @ matrix.to(dtype).mT
+            )
+        return y
+
+    def backward(
+        self, x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, dx_dtype: Any, dweight_dtype: Any
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        dx = dx_dtype and _zeros_like(x, dx_dtype)
+        dweight = dweight_dtype and _zeros_like(weight, dweight_dtype)
+        for part, call in self._calls:
+            rows, matrix, gradient = x[part.rows], weight[part.matrix], dy[part.rows]
+            if call:
+                own = call.backward(rows, matrix, gradient, dx_dtype, dweight_dtype)
+            else:
+                own = (
+                    dx_dtype and gradient @ matrix.to(dy.dtype),
+                    dweight_dtype and gradient.mT @ rows.to(dy.dtype),
+                )
+            if dx is not None:
+                dx[part.rows] = own[0]
+            if dweight is not None:
+                dweight[part.matrix] = own[1]
+        return dx, dweight
+
+
+def _zeros_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_dense = x.is_contiguous() or x.mT.is_contiguous()
-    return empty_like(x, dtype) if is_dense else x.new_empty(x.shape, dtype=dtype)
+    return empty_like(x, dtype).zero_() if is_dense else x.new_zeros(x.shape, dtype=dtype)
 
 
-def _part_of(x: torch.Tensor | None, index: slice | int | None) -> Any:
-    return x if x is None or index is None else x[index]
-
-
-def recipe_product(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    run: Run,
-    calls: list[tuple[SitePart, SiteCall | None]],
-    recomputed: bool,
-) -> torch.Tensor:
-    """Returns the result of a lowered product's forward pass. A part with no `SiteCall` is not quantised."""
-    rows, matrices = whole(x), whole(weight)
-    bias = None if bias is None else whole(bias)
-    y = rows.new_empty(*rows.shape[:-1], matrices.shape[-2], dtype=x.dtype)
-    _zero_unused_rows(y, calls)
-    queue = ProductQueue.where_useful(run, y, len(calls))
-    for part, call in calls:
-        tokens, matrix = _part_of(rows, part.rows), _part_of(matrices, part.matrix)
-        buffer = _part_of(y, part.rows)
-        if call:
-            store(call.forward(tokens, matrix, bias, buffer, recomputed, queue), buffer)
-        else:
-            store(tokens.to(y.dtype) @ matrix.to(y.dtype).mT, buffer)
-    if queue:
-        queue.finish()
-    return as_product_of(y, x, weight)
+Call = SiteCall | EachExpert
 
 
 class RecipeProduct(torch.autograd.Function):
-    """`recipe_product` with its backward pass, for which it saves only x and the weight."""
+    """x·weightᵀ + bias under a recipe. It saves only x and the weight, and nothing if `ctx` is None."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        run: Run,
-        calls: list[tuple[SitePart, SiteCall | None]],
-        recomputed: bool,
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, call: Call, record: bool
     ) -> torch.Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.run, ctx.calls, ctx.bias = run, calls, bias
-        return recipe_product(x, weight, bias, run, calls, recomputed)
+        if ctx is not None:
+            ctx.save_for_backward(x, weight)
+            ctx.call, ctx.bias = call, bias
+        if type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN:
+            return call.forward(x, weight, bias, x.dtype, record)
+        y = call.forward(whole(x), whole(weight), None if bias is None else whole(bias), x.dtype, record)
+        return as_product_of(y, x, weight)
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         require_first_derivative()
-        x, weight = ctx.saved_tensors
-        with torch_private.without_function_modes(), ctx.run.during_backward():
-            rows, matrices, dy = whole(x), whole(weight), whole(dy)
-            dx = _allocated_like(rows, x.dtype) if ctx.needs_input_grad[0] else None
-            dweight = _allocated_like(matrices, weight.dtype) if ctx.needs_input_grad[1] else None
-            if dx is not None:
-                _zero_unused_rows(dx, ctx.calls)
-            if dweight is not None and all(part.rows is not None for part, _ in ctx.calls):
-                for idle in set(range(len(dweight))) - {part.matrix for part, _ in ctx.calls}:
-                    dweight[idle].zero_()
-            queue = ProductQueue.where_useful(ctx.run, dy, len(ctx.calls))
-            for part, call in ctx.calls:
-                operands = _part_of(rows, part.rows), _part_of(matrices, part.matrix), _part_of(dy, part.rows)
-                results = _part_of(dx, part.rows), _part_of(dweight, part.matrix)
-                if call:
-                    call.backward(*operands, *results, queue)
-                else:
-                    _plain_backward(*operands, *results)
-            if queue:
-                queue.finish()
-            dbias = None
-            if ctx.needs_input_grad[2]:
-                held = ctx.calls[0][1].recipe.output_dtype
-                dbias = rounded(rounded(dy, held).sum(-2, dtype=torch.float32), held).view(ctx.bias.shape)
-            gradients = (
-                as_gradient_of(dx, x),
-                as_gradient_of(dweight, weight),
-                as_gradient_of(dbias, ctx.bias),
-            )
-        return *gradients, None, None, None
+        (x, weight), call, needs, dbias = ctx.saved_tensors, ctx.call, ctx.needs_input_grad, None
+        is_plain = {type(x), type(weight), type(dy), type(ctx.bias)} <= {*_PLAIN}
+        with torch_private.without_function_modes():
+            call.run.joins_backward()
+            rows, matrices, dy = (x, weight, dy) if is_plain else map(whole, (x, weight, dy))
+            dtypes = x.dtype if needs[0] else None, weight.dtype if needs[1] else None
+            dx, dweight = call.backward(rows, matrices, dy, *dtypes)
+            if needs[2]:
+                dbias = _bias_gradient(dy, call.recipe.output_dtype).view(ctx.bias.shape)
+            if not is_plain:
+                dx, dweight, dbias = map(as_gradient_of, (dx, dweight, dbias), (x, weight, ctx.bias))
+        return dx, dweight, dbias, None, None
 
 
-def _zero_unused_rows(x: torch.Tensor, calls: list[tuple[SitePart, SiteCall | None]]) -> None:
-    """Zeroes the rows after the last group, which belong to no expert."""
-    last = calls[-1][0].rows if calls else slice(0)
-    if last is not None and last.stop < len(x):
-        x[last.stop :].zero_()
+def _bias_gradient(dy: torch.Tensor, held: Any) -> torch.Tensor:
+    if dy.is_cuda and dy.itemsize <= 4 and (held is FP32 or held.dtype == dy.dtype):
+        return dy.sum(-2)  # CUDA adds in float32 and rounds once, which saves a launch
+    return rounded(rounded(dy, held).sum(-2, dtype=torch.float32), held)
 
 
-def _plain_backward(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    dy: torch.Tensor,
-    dx: torch.Tensor | None,
-    dweight: torch.Tensor | None,
-) -> None:
-    if dx is not None:
-        dx.copy_(dy @ weight.to(dy.dtype))
-    if dweight is not None:
-        dweight.copy_(dy.mT @ x.to(dy.dtype))
+apply_recipe_product = torch_private.bare_apply(RecipeProduct)

@@ -27,6 +27,7 @@ Journal = dict[Hashable, list[_JournalEntry]]
 
 
 class _JournalState(threading.local):
+    is_replaying = False
     unused: Journal | None = None  # while a region is recomputed, the entries that have not yet been recalled
 
 
@@ -45,12 +46,8 @@ class Recomputations:
         self._activated = activated
         self._journals: WeakKeyDictionary[Any, Journal] = WeakKeyDictionary()
         self._orientations: WeakKeyDictionary[Any, dict[str, bool]] = WeakKeyDictionary()
-        self._thread = _JournalState()
+        self.thread = _JournalState()
         self.has_unknown_regions = False  # whether something that keeps no journal may recompute a product
-
-    @property
-    def is_replaying(self) -> bool:
-        return self._thread.unused is not None
 
     def record(self, name: str, tensors: list[torch.Tensor], decision: Any) -> None:
         """Adds a product's decision to the journal of each region that the product runs in."""
@@ -80,7 +77,7 @@ class Recomputations:
     def recall(self, name: str, tensors: list[torch.Tensor]) -> Any:
         """Returns what the forward pass decided for this product, or None if it ran no such product."""
         key, wanted = _described(name, tensors, None)
-        unused = (self._thread.unused or {}).get(key, [])
+        unused = (self.thread.unused or {}).get(key, [])
         # A hand-written dy·W has the shapes of x·Wᵀ if W is square, but not its layout.
         matching = [entry for entry in unused if torch.is_grad_enabled() or entry.layout == wanted.layout]
         if not matching:
@@ -92,10 +89,11 @@ class Recomputations:
 
     @contextmanager
     def _replaying(self, journal: Journal) -> Iterator[None]:
-        outer = self._thread.unused
-        self._thread.unused = {key: list(entries) for key, entries in journal.items()}
+        outer = self.thread.unused
+        self.thread.unused = {key: list(entries) for key, entries in journal.items()}
+        self.thread.is_replaying = True
         try:
             with self._activated():
                 yield
         finally:
-            self._thread.unused = outer
+            self.thread.unused, self.thread.is_replaying = outer, outer is not None

@@ -1,12 +1,19 @@
-"""The statistics of a run, by step, layer, product and tensor, within a budget of memory."""
+"""The statistics of a run, by step, layer, product and tensor, within a budget of memory.
 
-from collections.abc import Iterable, Iterator
+Kernels add them up in rows on their own device. They are fetched, and become records, only when they are read.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..kernels import Totals
-from ..ops.contraction import Factor
+from ..kernels.jobs import AMAX, SCALE, TOTALS
+from ..kernels.zeros import Zeros
+from ..ops.scheme import Scheme
 from ..ops.stats import QuantizeStats
 from .shards import gathered
 
@@ -15,58 +22,63 @@ if TYPE_CHECKING:
 
 KEYS = ["step", "layer", "product", "tensor", "backend"]
 EARLIER = -1  # the step of a row that merges all those which no longer fit
-ENTRY_BYTES = 600  # measured, with the tuples and numbers that it holds
+ENTRY_BYTES = 600  # a little more than a cast's row and the tensor that holds it
+# The columns of the records that have been fetched. A kernel's row follows them.
+_STEP, _LABEL, _TOKENS, _VALUES, _TOTALS = range(5)
 
 
 class CastRecord(NamedTuple):
-    """The statistics of one cast. It holds nothing of the tensor's size."""
+    """The statistics of one cast, or of several that have the same key."""
 
     key: tuple[Any, ...]
     tokens: int
     values: int
-    totals: Any  # `Totals`, in an array that stays on the GPU, since reading it would wait for the kernel
-    scale: Any  # the largest of the cast's scales
+    totals: np.ndarray  # `Totals`, and then the largest scale with both its levels multiplied together
+
+
+class CastSize(NamedTuple):
+    """What a cast's record needs besides its kernel's row. For experts, each one's tokens are known later."""
+
+    tokens: int
+    values: int
+    values_per_token: int = 0  # which are added to `values`
     divisor: float = 0  # where it is not 0, amax over this is a second level of scale
 
     @classmethod
-    def of(cls, key: tuple[Any, ...], tokens: int, factor: Factor) -> "CastRecord":
-        scheme = factor.scheme
-        divisor = 0 if scheme.row_scaled else scheme.amax_divisor
-        return cls(key, tokens, factor.tensor.numel(), *factor.summary(), divisor)
-
-    def plus(self, other: "CastRecord") -> "CastRecord":
-        totals = self.totals + other.totals
-        totals[-1] = max(self.totals[-1], other.totals[-1])  # the last total is the amax
-        scale = max(self.scale, other.scale)
-        return CastRecord(self.key, self.tokens + other.tokens, self.values + other.values, totals, scale)
+    def of(cls, scheme: Scheme, tokens: int, values: int, values_per_token: int = 0) -> "CastSize":
+        return cls(tokens, values, values_per_token, 0 if scheme.row_scaled else scheme.amax_divisor)
 
 
-def _on_host(entries: list[CastRecord]) -> Iterator[CastRecord]:
-    """Yields the entries with their numbers on the CPU, and with both levels of scale multiplied together.
-
-    What is still on a GPU is read in one transfer.
-    """
-    on_device = [entry for entry in entries if isinstance(entry.totals, torch.Tensor)]
-    transferred: Iterator[Any] = iter(())
-    if on_device:
-        device = on_device[0].totals.device
-        totals = torch.stack([entry.totals.to(device) for entry in on_device]).cpu().double().numpy()
-        scales = torch.stack([entry.scale.to(device) for entry in on_device]).tolist()
-        transferred = zip(totals, scales, strict=True)
-    for entry in entries:
-        totals, scale = (
-            next(transferred) if isinstance(entry.totals, torch.Tensor) else (entry.totals, entry.scale)
-        )
-        second_level = float(totals[-1]) / entry.divisor if entry.divisor else 1
-        yield CastRecord(entry.key, entry.tokens, entry.values, totals, float(scale) * second_level)
+def joined_on(device: torch.device, parts: Sequence[Any]) -> torch.Tensor:
+    """Returns tensors or arrays concatenated on this device. Those that share a GPU take one transfer."""
+    tensors = [x if type(x) is torch.Tensor else torch.from_numpy(x) for x in parts]
+    first = tensors[0].device
+    return torch.cat([x if x.device == first else x.to(first) for x in tensors]).to(device)
 
 
-def merged(entries: Iterable[CastRecord]) -> list[CastRecord]:
-    """Returns one entry for each key, which adds up all the entries that have that key."""
-    by_key: dict[tuple[Any, ...], CastRecord] = {}
-    for entry in _on_host(list(entries)):
-        by_key[entry.key] = by_key[entry.key].plus(entry) if entry.key in by_key else entry
-    return list(by_key.values())
+def _merged(rows: np.ndarray) -> np.ndarray:
+    """Returns one row for each step and label, in the order of their first rows."""
+    _, first, places = np.unique(rows[:, :_TOKENS], axis=0, return_index=True, return_inverse=True)
+    if len(first) == len(rows):
+        return rows
+    merged, maxima = np.zeros((len(first), rows.shape[1])), _TOTALS + AMAX
+    merged[:, :_TOKENS] = rows[first, :_TOKENS]
+    with np.errstate(all="ignore"):
+        np.add.at(merged[:, _TOKENS:maxima], places.ravel(), rows[:, _TOKENS:maxima])
+        np.maximum.at(merged[:, maxima:], places.ravel(), rows[:, maxima:])
+    return merged[first.argsort()]
+
+
+def _as_records(rows: np.ndarray, keys: Iterable[tuple[Any, ...]]) -> list[CastRecord]:
+    tokens, values = rows[:, _TOKENS:_TOTALS].astype(np.int64).T.tolist()
+    return list(map(CastRecord, keys, tokens, values, rows[:, _TOTALS:]))
+
+
+def merged(records: Iterable[CastRecord]) -> list[CastRecord]:
+    """Returns one record for each key, which adds up all those that have that key."""
+    labels: dict[tuple[Any, ...], int] = {}
+    rows = [(0, labels.setdefault(key, len(labels)), *sizes, *totals) for key, *sizes, totals in records]
+    return _as_records(_merged(np.array(rows).reshape(-1, _TOTALS + TOTALS)), labels)
 
 
 class Records:
@@ -76,51 +88,93 @@ class Records:
     """
 
     def __init__(self, megabytes: float) -> None:
-        self._capacity = self._limit = megabytes * 1e6 / ENTRY_BYTES
-        self._entries: list[CastRecord] = []
-
-    def __iter__(self) -> Iterator[CastRecord]:
-        return iter(self._entries)
+        self._capacity = megabytes * 1e6 / ENTRY_BYTES
+        self._labels: dict[tuple[Any, ...], int] = {}
+        self.zeros = Zeros(torch.float64)  # for the kernels to add to
+        self.labels = lru_cache(maxsize=1 << 16)(self._numbered)
+        self.clear()
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return self._count
 
     def __repr__(self) -> str:
         return f"Records({len(self)} entries)"
 
     def clear(self) -> None:
-        self._entries, self._limit = [], self._capacity
+        self._unread: list[tuple[Any, ...]] = []
+        self._rows, self._count, self._limit = np.zeros((0, _TOTALS + TOTALS)), 0, self._capacity
 
-    def append(self, entry: CastRecord) -> None:
-        self._entries.append(entry)
-        if len(self._entries) > self._limit:
+    def _numbered(self, sites: tuple[str, ...], *rest: Any) -> np.ndarray:
+        """Returns a number for each site's label, which is its key without the step."""
+        return np.array([self._labels.setdefault((site, *rest), len(self._labels)) for site in sites])
+
+    def add(self, step: int, labels: np.ndarray, size: CastSize, totals: Any, ends: Any = None) -> None:
+        """Adds the casts of these `labels`, with a kernel's row for each. Experts share out tokens by `ends`."""
+        self._unread += [(step, labels, size, totals, ends)]
+        self._count += labels.size
+        if self._count > self._limit:
             self._merge_older_half()
 
+    def _fetched(self) -> np.ndarray:
+        """Returns all the rows, after fetching the unread ones. An expert with no tokens has none."""
+        unread, self._unread = self._unread, []
+        if unread:
+            steps, labels, sizes, totals, ends = zip(*unread, strict=True)
+            counts, cpu = list(map(len, labels)), torch.device("cpu")
+            tokens, values, values_per_token, divisors = np.repeat(np.array(sizes, float), counts, 0).T
+            if stacks := [x for x in ends if x is not None]:
+                stops = joined_on(cpu, stacks).numpy()
+                starts = np.roll(stops, 1)
+                starts[np.cumsum([0, *map(len, stacks[:-1])])] = 0
+                tokens[np.repeat([x is not None for x in ends], counts)] = stops - starts
+            numbers = joined_on(cpu, totals).numpy()
+            with np.errstate(all="ignore"):
+                numbers[:, SCALE] *= np.where(divisors, numbers[:, AMAX] / divisors, 1)
+            sized = (
+                np.repeat(steps, counts),
+                np.concatenate(labels),
+                tokens,
+                values + values_per_token * tokens,
+            )
+            self._rows = np.concatenate([self._rows, np.column_stack([*sized, numbers])[tokens > 0]])
+            self._count = len(self._rows)
+        return self._rows
+
     def _merge_older_half(self) -> None:
-        steps = sorted(entry.key[0] for entry in self._entries)
-        kept_from = min(steps[len(steps) // 2] + 1, steps[-1])
-        self._entries = merged(
-            entry if entry.key[0] >= kept_from else entry._replace(key=(EARLIER, *entry.key[1:]))
-            for entry in self._entries
-        )
+        steps = self._fetched()[:, _STEP]
+        if len(steps) > self._limit / 2:  # otherwise most were of idle experts
+            steps[steps < min(np.sort(steps)[len(steps) // 2] + 1, steps.max())] = EARLIER
+            self._rows = _merged(self._rows)
         # A model whose single step passes the budget would otherwise be merged again at every cast.
-        self._limit = max(self._capacity, 1.25 * len(self._entries))
+        self._count, self._limit = len(self._rows), max(self._capacity, 1.25 * len(self._rows))
+
+    def read(self, first_step: int = EARLIER) -> list[CastRecord]:
+        """Returns a record for each key, from `first_step` on."""
+        rows, labels = self._fetched(), list(self._labels)
+        rows = _merged(rows[rows[:, _STEP] >= first_step])
+        return _as_records(
+            rows, ((step, *labels[label]) for step, label in rows[:, :_TOKENS].astype(int).tolist())
+        )
+
+    def backends(self) -> list[str]:
+        """Returns the backends that have run a cast, in the order of their first."""
+        return list(dict.fromkeys(label[-1] for label in self._labels))
 
     def rows(self, group: Any = None, first_step: int = EARLIER) -> list[dict[str, Any]]:
         """Returns a row of statistics for each key, from `first_step` on.
 
         With a group, every rank must call this, and each gets the statistics of all the ranks.
         """
-        entries = merged(entry for entry in self._entries if entry.key[0] >= first_step)
+        records = self.read(first_step)
         if group is not None:
-            entries = merged(entry for rank in gathered(entries, group) for entry in rank)
-        return [dict(zip(KEYS, entry.key, strict=True)) | row_of(entry) for entry in entries]
+            records = merged(record for rank in gathered(records, group) for record in rank)
+        return [dict(zip(KEYS, record.key, strict=True)) | row_of(record) for record in records]
 
 
-def row_of(entry: CastRecord) -> dict[str, Any]:
-    """Returns the statistics of an entry that `merged` has returned."""
-    stats = QuantizeStats.from_totals(Totals(*entry.totals.tolist()), entry.values)
-    return {"tokens": entry.tokens, "scale": entry.scale, **vars(stats), "sqnr_db": stats.sqnr_db}
+def row_of(record: CastRecord) -> dict[str, Any]:
+    *totals, scale = record.totals.tolist()
+    stats = QuantizeStats.from_totals(Totals(*totals), record.values)
+    return {"tokens": record.tokens, "scale": scale, **vars(stats), "sqnr_db": stats.sqnr_db}
 
 
 def table(rows: list[dict[str, Any]]) -> "pandas.DataFrame":

@@ -1,10 +1,10 @@
 """What changes while a plan is applied: the step, the delayed scales and the statistics so far."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import lru_cache
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,12 @@ from ..common import torch_private
 from ..common.errors import require_choice, require_integer
 from ..common.globs import covers
 from ..ops.delayed import Delayed
-from ..ops.quantizer import Scaling
 from ..ops.user_function import FunctionState
 from ..ops.weight_cache import WeightCache
 from . import records
 from .layers import Layers, joined, layer_name, uncompiled
 from .plan import Plan, PlanLike, require_matches
-from .scalers import Scalers
+from .scalers import Scalers, Scales, Slots
 
 if TYPE_CHECKING:
     import pandas
@@ -53,7 +52,7 @@ class Run:
         self.steps = 0
         self.scalers = Scalers(self._delayed, group)
         self.entries = records.Records(table_mb)
-        self.weights = WeightCache(cache_mb)
+        self.weights, self.caches = WeightCache(cache_mb), lru_cache(maxsize=1 << 14)(self._caches)
         # What users' functions keep, by site, product, and "x", "weight", "dy" or "transform".
         self.function_states: dict[tuple[str, str, str], FunctionState] = {}
         # Why "auto" ran no real kernel on a GPU, and the first such site.
@@ -66,7 +65,7 @@ class Run:
         self._capture_bytes = capture_mb * 1e6
         self._is_delayed = self.plan.has_delayed_scaling
         require_matches(self.capture, layers)
-        self._uses: Counter[str] = Counter()  # of each site in this step
+        self._uses: dict[tuple[str, ...], int] = {}  # in this step
         self._backward_pass: int | None = None
         self._backward_depth = 0
 
@@ -80,18 +79,24 @@ class Run:
         if training and self._is_delayed:  # as on leaving Transformer Engine's autocast
             self.scalers.update(backward=False, device=self.device)
 
-    def count_use(self, site: str) -> int:
-        """Returns how often the site had been used in this step, and counts one more use."""
-        self._uses[site] += 1
-        return self._uses[site] - 1
+    def count_use(self, sites: tuple[str, ...]) -> int:
+        """Returns how often these sites had been used together in this step, and counts one more use."""
+        number = self._uses.get(sites, 0)
+        self._uses[sites] = number + 1
+        return number
+
+    def joins_backward(self) -> None:
+        """Makes the scales of dy update when the outermost backward pass ends."""
+        if self._is_delayed and not self._backward_depth:
+            number = torch_private.backward_pass()
+            if number not in (None, self._backward_pass):
+                self._backward_pass = number
+                torch_private.after_backward(lambda: self.scalers.update(backward=True, device=self.device))
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
-        """Marks a part of a backward pass, so that the scales of dy update when the outermost pass ends."""
-        number = torch_private.backward_pass()
-        if self._is_delayed and not self._backward_depth and number not in (None, self._backward_pass):
-            self._backward_pass = number
-            torch_private.after_backward(lambda: self.scalers.update(backward=True, device=self.device))
+        """Marks a part of a backward pass that may start backward passes of its own."""
+        self.joins_backward()
         self._backward_depth += 1
         try:
             yield
@@ -104,12 +109,19 @@ class Run:
         recipe = self.plan[site] if site in self.layers else None
         return recipe.delayed(tensor) if recipe else None
 
-    def scaling(self, site: str, tensor: str, delayed: Delayed, x: torch.Tensor, training: bool) -> Scaling:
-        """Returns the delayed scale in effect. An evaluation with no history takes its scale from x."""
-        scaler = self.scalers.ensure(site, tensor) if training else self.scalers.get(site, tensor)
-        if scaler and ((training and self.starts_unscaled) or scaler.has_history):
-            return delayed.scaling(scaler)
-        return delayed.scaling_from(x)
+    def scales(
+        self, sites: tuple[str, ...], tensor: str, device: torch.device, training: bool
+    ) -> tuple[Scales, Slots]:
+        """Returns the delayed scales that are in effect, and which of them this tensor of these sites has."""
+        slots = self.scalers.slots(sites, tensor, device)
+        if training and not slots.is_kept:
+            self.scalers.keep(slots)
+        return slots.bank.scales, slots
+
+    def _caches(self, sites: tuple[str, ...]) -> bool:
+        """Returns whether these sites' weight has its scales cached. Experts that were picked out change too often."""
+        is_whole = len(sites) in (1, self.layers.stacks.get(self.layers.stack_of(sites[0])))
+        return is_whole and self.weights.megabytes > 0
 
     def captures(self, site: str) -> bool:
         return any(covers(glob, name) for glob in self.capture for name in self.layers.aliases(site))

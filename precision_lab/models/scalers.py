@@ -1,109 +1,219 @@
-"""The delayed-scaling state of a model."""
+"""The delayed-scaling state of a model, in arrays on its device. A step's end updates all the scales at once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..common import torch_private
+from ..kernels.jobs import AMAX, TOTALS
 from ..ops.attention.settings import BACKWARD
-from ..ops.delayed import Delayed, DelayedScaler
+from ..ops.delayed import Delayed, DelayedScaler, advanced, has_history
+from .records import joined_on
 from .shards import gathered
 
-UNREAD_LIMIT = 1 << 14  # amaxes that may wait on a GPU. Evaluation ends no step, so they would pile up.
-
+UNREAD_LIMIT = 1 << 14  # casts whose amaxes may wait. Evaluation ends no step, so they would pile up.
 GRADIENTS = "dy", *BACKWARD
+CPU = torch.device("cpu")
 ScalerKey = tuple[str, str]  # a site and a tensor
 
 
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Hides this bookkeeping from a tracer and from an audit."""
+    with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+        yield
+
+
+class Scales(dict[tuple[torch.device, bool], torch.Tensor]):
+    """A bank's encode scales at one moment, by device and by whether a tensor with no history is unscaled.
+
+    If it is not, it has 0, for which a kernel takes the scale from the tensor's own amax.
+    """
+
+    def __init__(self, encodes: torch.Tensor, history: torch.Tensor) -> None:
+        self._encodes, self._settled = encodes, encodes * has_history(history, encodes)
+
+    def __missing__(self, key: tuple[torch.device, bool]) -> torch.Tensor:
+        with _unseen():
+            return self.setdefault(key, (self._encodes if key[1] else self._settled).to(key[0]))
+
+    def on_host(self, slots: "Slots", is_unscaled: bool) -> float:
+        """Returns one tensor's scale. Only the first that is asked for waits for the GPU."""
+        return self[CPU, is_unscaled].numpy().item(slots.numbers[0])
+
+
+class _Bank:
+    """The histories of the tensors that have the same settings and end their steps together."""
+
+    def __init__(self, delayed: Delayed) -> None:
+        self.delayed = delayed
+        self.slots: dict[ScalerKey, int] = {}
+        self.unread: list[tuple[torch.Tensor, Any]] = []  # slots, and the rows of their casts
+        empty = torch.zeros(0, delayed.history, dtype=torch.float32, device=CPU)
+        self.set(empty, empty[:, 0])
+
+    def set(self, history: torch.Tensor, encodes: torch.Tensor) -> None:
+        """Replaces the arrays. They are never changed in place, since a backward pass may need the old scales."""
+        self.history, self.encodes, self.scales = history, encodes, Scales(encodes, history)
+
+    def slots_of(self, keys: list[ScalerKey]) -> list[int]:
+        slots = [self.slots.setdefault(key, len(self.slots)) for key in keys]
+        if len(self.slots) > len(self.history):
+            more = self.history.new_zeros(len(self.slots) + 16, self.delayed.history)
+            self.set(torch.cat([self.history, more]), torch.cat([self.encodes, more[:, 0] + 1]))
+        return slots
+
+    def read(self, device: torch.device) -> torch.Tensor:
+        """Returns the histories, after moving them to the device and entering the amaxes that were waiting."""
+        unread, self.unread = self.unread, []
+        self.history, self.encodes = self.history.to(device), self.encodes.to(device)
+        if unread:
+            slots, totals = (joined_on(device, parts) for parts in zip(*unread, strict=True))
+            current = self.history[:, 0].scatter_reduce(0, slots.long(), totals[:, AMAX].float(), "amax")
+            self.history = torch.cat([current[:, None], self.history[:, 1:]], 1)
+        return self.history
+
+    def scalers(self, keys: list[ScalerKey]) -> Iterator[DelayedScaler]:
+        """Yields a copy of each tensor's state."""
+        slots = self.slots_of(keys)
+        history = self.read(self.history.device)[slots].cpu().numpy()
+        for own, encode_scale in zip(history, self.encodes[slots].tolist(), strict=True):
+            yield self.delayed.scaler(own, encode_scale)
+
+    def put(self, scalers: dict[ScalerKey, DelayedScaler]) -> None:
+        slots = self.slots_of(list(scalers))
+        history, encodes = self.read(self.history.device).clone(), self.encodes.clone()
+        history[slots] = torch.stack([scaler.amax_history for scaler in scalers.values()]).to(history.device)
+        encodes[slots] = encodes.new_tensor([scaler.encode_scale for scaler in scalers.values()])
+        self.set(history, encodes)
+
+
+@dataclass(slots=True)
+class Slots:
+    """Where the same tensor of some sites has its histories."""
+
+    bank: _Bank
+    keys: list[ScalerKey]
+    numbers: list[int]
+    on_device: torch.Tensor  # the numbers, in int32
+    is_kept: bool = False
+
+
 class Scalers:
-    """One `DelayedScaler` for each tensor of each site. `wanted(site, tensor)` is the plan's setting."""
+    """An amax history for each tensor of each site. `wanted(site, tensor)` is the plan's setting.
+
+    A tensor's history is kept, and is a part of the state, once it has been trained or loaded.
+    """
 
     def __init__(self, wanted: Callable[[str, str], Delayed | None], group: Any) -> None:
         self._wanted, self._group = wanted, group
-        self._scalers: dict[ScalerKey, DelayedScaler] = {}
-        self._unread: list[tuple[DelayedScaler, torch.Tensor]] = []
-        # The scalers that all the ranks know of, for the forward pass (False) and the backward pass (True).
+        self.slots = lru_cache(maxsize=1 << 16)(self._slots)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.slots.cache_clear()
+        self._banks: dict[tuple[Delayed, bool], _Bank] = {}
+        self._kept: dict[ScalerKey, _Bank] = {}
+        # The tensors that all the ranks know of, for the forward pass (False) and the backward pass (True).
         self._agreed: dict[bool, dict[ScalerKey, None]] = {False: {}, True: {}}
 
-    def get(self, site: str, tensor: str) -> DelayedScaler | None:
-        return self._scalers.get((site, tensor))
+    def _bank(self, site: str, tensor: str) -> _Bank:
+        if (delayed := self._wanted(site, tensor)) is None:
+            raise ValueError(f"Another rank scales {tensor} of {site!r} with a delay, and this one does not.")
+        key = delayed, tensor in GRADIENTS
+        return self._banks.get(key) or self._banks.setdefault(key, _Bank(delayed))
 
-    def ensure(self, site: str, tensor: str) -> DelayedScaler:
-        """Returns the tensor's scaler, which is made on first use."""
-        if (site, tensor) not in self._scalers:
-            delayed = self._wanted(site, tensor)
-            if delayed is None:
-                raise ValueError(
-                    f"Another rank scales {tensor} of {site!r} with a delay, and this one does not."
-                )
-            self._scalers[site, tensor] = delayed.scaler()
-        return self._scalers[site, tensor]
+    def _slots(self, sites: tuple[str, ...], tensor: str, device: torch.device) -> Slots:
+        """Returns the slots of sites that have one recipe."""
+        with _unseen():
+            bank, keys = self._bank(sites[0], tensor), [(site, tensor) for site in sites]
+            numbers = bank.slots_of(keys)
+            on_host = torch.tensor(numbers, dtype=torch.int32, device=CPU)
+            return Slots(bank, keys, numbers, on_host.to(device, non_blocking=True))
 
-    def record(self, site: str, tensor: str, amax: Any) -> None:
-        """Records an amax, which may be a tensor on a GPU.
+    def keep(self, slots: Slots) -> None:
+        self._kept.update(dict.fromkeys(slots.keys, slots.bank))
+        slots.is_kept = True
 
-        The amaxes of a pass are read from the GPU together, so that no cast waits for the host.
-        """
-        if scaler := self.get(site, tensor):
-            if isinstance(amax, torch.Tensor):
-                self._unread.append((scaler, amax))
-                if len(self._unread) > UNREAD_LIMIT:
-                    self._read()
-            else:
-                scaler.record_amax(amax)
+    def record(self, slots: Slots, totals: Any) -> None:
+        """Records the amax in each of a cast's rows, if the tensors are kept. Nothing is read yet."""
+        if slots.is_kept or slots.keys[0] in self._kept:
+            bank = slots.bank
+            bank.unread += [(slots.on_device, totals)]
+            if bank.unread[UNREAD_LIMIT:]:
+                with _unseen():
+                    bank.read(bank.history.device)
 
-    def _read(self) -> None:
-        unread, self._unread = self._unread, []
-        if unread:
-            amaxes = torch.stack([amax.to(unread[0][1].device) for _, amax in unread]).tolist()
-            for (scaler, _), amax in zip(unread, amaxes, strict=True):
-                scaler.record_amax(amax)
+    def record_amaxes(self, amaxes: Mapping[ScalerKey, float]) -> None:
+        """Records amaxes that are on the host, and keeps their tensors."""
+        by_bank: dict[_Bank, list[ScalerKey]] = {}
+        for key in amaxes:
+            by_bank.setdefault(
+                self._kept.get(key) or self._kept.setdefault(key, self._bank(*key)), []
+            ).append(key)
+        for bank, keys in by_bank.items():
+            totals = np.zeros((len(keys), TOTALS))
+            totals[:, AMAX] = list(map(amaxes.__getitem__, keys))
+            bank.unread.append((torch.tensor(bank.slots_of(keys), dtype=torch.int32, device=CPU), totals))
+
+    def calibrate(self, slots: Slots, x: torch.Tensor) -> None:
+        """Gives one tensor with no history the scale that x needs."""
+        self.keep(slots)
+        if not slots.bank.scales.on_host(slots, False):
+            with _unseen():
+                [scaler] = slots.bank.scalers(slots.keys)
+                scaler.quantize(x)
+                scaler.update()
+                slots.bank.put({slots.keys[0]: scaler})
 
     def update(self, backward: bool, device: torch.device) -> None:
         """Ends the step for the gradients, or for the tensors of the forward pass."""
-        self._read()
-        if self._group is not None:
-            self._reduce(backward, device)
-        for (_, tensor), scaler in list(self._scalers.items()):
-            if (tensor in GRADIENTS) == backward:
-                scaler.update()
+        banks = [bank for (_, is_gradient), bank in self._banks.items() if is_gradient == backward]
+        home = CPU if device.type == "mps" else device  # which has no float64
+        with _unseen():
+            if self._group is not None:
+                self._reduce(backward, banks, device)
+            for (delayed, is_gradient), bank in list(self._banks.items()):
+                if is_gradient == backward:
+                    bank.set(*advanced(bank.read(home), bank.encodes, delayed, torch))
 
-    def _reduce(self, backward: bool, device: torch.device) -> None:
+    def _reduce(self, backward: bool, banks: list[_Bank], device: torch.device) -> None:
         """Gives every rank the largest amaxes of the group.
 
         That takes one reduction, and an exchange of names when a rank has met a new site or expert.
         """
-        agreed = self._agreed[backward]
-        new = {
-            key: scaler.current_amax
-            for key, scaler in self._scalers.items()
-            if (key[1] in GRADIENTS) == backward and key not in agreed
-        }
-        amaxes = torch.tensor(
-            [len(new), *(self._scalers[key].current_amax for key in agreed)],
-            dtype=torch.float32,
-            device=device,
-        )
+        agreed, own = self._agreed[backward], {}
+        for bank in banks:
+            own |= dict(zip(bank.slots, bank.read(bank.history.device)[:, 0].tolist(), strict=False))
+        new = {key: amax for key, amax in own.items() if key in self._kept and key not in agreed}
+        amaxes = torch.tensor([len(new), *map(own.get, agreed)], dtype=torch.float32, device=device)
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, self._group)
         any_new, *reduced = amaxes.tolist()
-        for key, amax in zip(agreed, reduced, strict=True):
-            self._scalers[key].record_amax(amax)
+        self.record_amaxes(dict(zip(agreed, reduced, strict=True)))
         if any_new:
             for rank_amaxes in gathered(new, self._group):
-                for key, amax in rank_amaxes.items():
-                    self.ensure(*key).record_amax(amax)
-                    agreed[key] = None
+                self.record_amaxes(rank_amaxes)
+                agreed.update(dict.fromkeys(rank_amaxes))
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        self._read()
+        scalers: dict[ScalerKey, DelayedScaler] = {}
+        with _unseen():
+            for bank in self._banks.values():
+                keys = [key for key in bank.slots if key in self._kept]
+                scalers.update(zip(keys, bank.scalers(keys), strict=True))
         state: dict[str, dict[str, Any]] = {}
-        for (site, tensor), scaler in self._scalers.items():
-            state.setdefault(site, {})[tensor] = scaler.state_dict()
+        for site, tensor in self._kept:
+            state.setdefault(site, {})[tensor] = scalers[site, tensor].state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replaces all the scalers. A state that is refused changes nothing."""
+        """Replaces all the histories. A state that is refused changes nothing."""
         loaded = {}
         for site, tensors in state.items():
             for tensor, saved in tensors.items():
@@ -113,4 +223,8 @@ class Scalers:
                     )
                 loaded[site, tensor] = delayed.scaler()
                 loaded[site, tensor].load_state_dict(saved)
-        self._scalers, self._agreed = loaded, {False: {}, True: {}}
+        with _unseen():
+            self._reset()
+            self._kept = {key: self._bank(*key) for key in loaded}
+            for bank in self._banks.values():
+                bank.put({key: scaler for key, scaler in loaded.items() if self._kept[key] is bank})

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from ..backends.dispatch import contract
 from ..kernels.mps import float64_device, in_float64
 from ..ops.fp32 import fp32_matmul
 from ..recipes import OPERANDS, RECIPES, Recipe
@@ -19,6 +20,7 @@ from .capture import Capture, Reach, Use
 from .layers import Layers
 from .metrics import PassOutput
 from .model_runner import ModelRunner
+from .recipe_plan import RecipePlan
 from .run import Run
 from .shards import gathered, local_values
 from .site_call import SiteCall
@@ -231,19 +233,14 @@ class _Replays:
                 self.gradient_squares.append(_squared_norm(exact))
             for recipe, sums in recipe_sums:
                 # Without a history, each delayed scale comes from the tensor at hand.
-                call = SiteCall(
-                    self._run,
-                    use.site,
-                    recipe,
-                    step=0,
-                    number=0,
-                    tokens=x.shape[-2],
-                    training=False,
-                    stream=0,
-                    overlapping=use.is_convolution,
+                plan = RecipePlan(recipe, "auto")
+                call, chosen = (
+                    SiteCall(self._run, (use.site,), plan, x, False, use.is_convolution),
+                    getattr(plan, product),
                 )
                 self._run.function_states.clear()  # the recipes take turns with this one run
-                got, factor = call.product(product, left, right, record=False)
+                computed = contract(call.contraction(chosen, *call.operands(chosen, left, right)), "auto")
+                got, factor = computed.output, computed.contraction.left
                 error = got.float().sub_(exact)  # a real kernel gives its output in 16 bits
                 columns = [TENSORS.index(tensor) for tensor in OPERANDS[product]]
                 whole = {effect: measure(error) for effect, measure in measures.items()}
@@ -252,7 +249,7 @@ class _Replays:
                     before_cast = left, wide.mT
                     if getattr(recipe, product).transform:
                         self._run.function_states.clear()
-                        before_cast = call.transformed(product, left, right)
+                        before_cast = call.transformed(chosen, left, right)
                     by_left = fp32_matmul(factor.quantized.restored - before_cast[0], before_cast[1].mT)
                     by_right = error.sub_(by_left)
                     for effect, measure in measures.items():

@@ -1,240 +1,301 @@
-"""One site's three products under a recipe: fprop, dgrad and wgrad."""
+"""The three products of a site under a recipe, or of a stack's sites together: fprop, dgrad and wgrad."""
 
 import zlib
 from copy import deepcopy
-from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from ..backends import device
-from ..backends.dispatch import contract, contract_together
-from ..formats import FP32, Format
-from ..ops.cast import cast
-from ..ops.contraction import Computed, Contraction, Factor
+from ..backends.dispatch import contract
+from ..backends.programs.choice import program_for
+from ..backends.programs.program import Request
+from ..backends.torch_cuda.product import missing_kernel
+from ..common import torch_private
+from ..formats import FP32
+from ..kernels.jobs import TOTALS, CastInputs, seed_keys
+from ..ops.cast import rounded
+from ..ops.contraction import Contraction, Factor
 from ..ops.custom import Custom
-from ..ops.quantizer import Quantizer, Scaling
+from ..ops.delayed import Delayed
 from ..ops.transform import transformed
 from ..ops.user_function import Context, FunctionState, asks_for
-from ..recipes import OPERANDS, Recipe
-from .records import CastRecord
+from ..recipes import OPERANDS
+from .recipe_plan import Cast, ProductPlan, RecipePlan, format_before_cast
+from .records import CastSize
 from .run import Run
+from .scalers import Scales, Slots
+
+KEPT_PROGRAMS = 1 << 12  # for each product of a recipe. Each number of tokens has its own.
 
 
-def rounded(x: torch.Tensor, format: Format) -> torch.Tensor:
-    return x if format is FP32 or x.dtype == format.dtype else cast(x, format)
+@lru_cache(maxsize=1 << 14)
+def _checksums(sites: tuple[str, ...], *rest: Any) -> list[int]:
+    return [zlib.crc32(" ".join(map(str, (site, *rest))).encode()) for site in sites]
 
 
-@dataclass(eq=False)
 class SiteCall:
-    """One use of a site. It lives as long as autograd may need it, and keeps the forward pass's scales."""
+    """One use of a site, or of the sites of a stack, whose tokens end at `ends`.
 
-    run: Run
-    site: str
-    recipe: Recipe
-    step: int
-    number: int  # how often the site had been used in this step before
-    tokens: int
-    training: bool
-    stream: int  # the rank whose random bits it draws
-    overlapping: bool  # whether rows of x overlap, as a convolution's do, so that dgrad gives partial sums
-    # The scales of x and the weight, and the states of users' functions, as fprop found them.
-    scalings: dict[str, Scaling] = field(default_factory=dict)
-    states: dict[str, FunctionState] = field(default_factory=dict)
+    It lives as long as autograd may need it, and keeps the scales of x and the weight, and the states of users'
+    functions, as fprop found them. `number` says how often the site had been used in this step before, and
+    `stream` is the rank whose random bits it draws. With `overlapping`, rows of x overlap, as a convolution's
+    do, so that dgrad gives partial sums.
+    """
 
-    def product(
+    def __init__(
         self,
-        name: str,
+        run: Run,
+        sites: tuple[str, ...],
+        plan: RecipePlan,
+        x: torch.Tensor,
+        training: bool = False,
+        overlapping: bool = False,
+        ends: torch.Tensor | None = None,
+        number: int = 0,
+        stream: int = 0,
+    ) -> None:
+        self.run, self.sites, self.plan, self.recipe, self.ends = run, sites, plan, plan.recipe, ends
+        self._step, self._number, self._stream = run.steps and run.steps - 1, number, stream
+        self._tokens, self._device, self._overlapping = x.shape[-2], x.device, overlapping
+        self._experts = 0 if ends is None else ends.shape[0]
+        self._training, self._is_unscaled = training, training and run.starts_unscaled
+        self._states: dict[str, FunctionState] = {}
+        self._scales: dict[str, tuple[Scales, Slots]] = {}
+        for tensor in plan.delayed_in_forward:
+            self._scales[tensor] = run.scales(sites, tensor, self._device, training)
+
+    def forward(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Any, dtype: torch.dtype, record: bool
+    ) -> torch.Tensor:
+        """Returns x·weightᵀ + bias."""
+        if bias is not None and self.recipe.param_dtype is not FP32:
+            bias = rounded(bias, self.recipe.param_dtype)
+        return self._product(self.plan.fprop, x, weight, bias, dtype, record=record)[0]
+
+    def backward(
+        self, x: torch.Tensor, weight: torch.Tensor, dy: torch.Tensor, dx_dtype: Any, dweight_dtype: Any
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Returns the gradients of x and the weight, or None for one that has no dtype.
+
+        Each is cast again from the unquantised tensors.
+        """
+        plan, dx, dweight, kept = self.plan, None, None, None
+        if "dy" in self.recipe.stateful:
+            self._scales["dy"] = self.run.scales(self.sites, "dy", self._device, self._training)
+        if dx_dtype:
+            keeps = plan.shares_dy and dweight_dtype is not None
+            dx, kept = self._product(
+                plan.dgrad, dy, weight.mT, None, dx_dtype, _is_by_columns(x), keeps=keeps
+            )
+        if dweight_dtype:
+            dweight, _ = self._product(
+                plan.wgrad, dy.mT, x.mT, None, dweight_dtype, _is_by_columns(weight), kept
+            )
+        return dx, dweight
+
+    def _product(
+        self,
+        product: ProductPlan,
         left: torch.Tensor,
         right: torch.Tensor,
-        bias: torch.Tensor | None = None,
-        buffer: torch.Tensor | None = None,
-        transpose: Factor | None = None,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        by_columns: bool = False,
+        kept: Any = None,
+        keeps: bool = False,
         record: bool = True,
-        queue: "ProductQueue | None" = None,
-    ) -> tuple[torch.Tensor, Factor]:
-        """Returns left·rightᵀ + bias, rounded to the output dtype, and the left factor.
-
-        `transpose` is another product's factor for leftᵀ, whose quantised values may serve again.
-        With `queue`, the product runs later, and the buffer is returned before it is filled.
-        """
-        recipe, backend, product = self.recipe, self._backend(name), getattr(self.recipe, name)
-        if recipe.dequantized_backward and name != "fprop":
-            right = self._as_fprop_stored(OPERANDS[name][1], right.mT).mT
-        if product.transform:
-            left, right = self.transformed(name, left, right)
-        first = self._factor(name, OPERANDS[name][0], product.left, left)
-        second = self._factor(name, OPERANDS[name][1], product.right, right)
-        is_same_dy = not recipe.dgrad.transform and not product.transform
-        if transpose and is_same_dy and backend != "te" and first.is_transpose_of(transpose):
-            first = transpose.transposed()
-        gpu = recipe.gpu_for(name)
-        out = FP32 if self.overlapping and name == "dgrad" else recipe.output_dtype
-        promote_every, split = product.promote_every(gpu), product.split_accumulator
-        contraction = Contraction(
-            first, second, bias, product.accumulate, out, gpu, promote_every, buffer, split
+    ) -> tuple[torch.Tensor, Any]:
+        """Returns left·rightᵀ + bias and, with `keeps`, what another product can take as `kept` for leftᵀ."""
+        if product.changes_operands:
+            left, right = self.operands(product, left, right)
+        operands = (
+            left.shape,
+            left.stride(),
+            left.dtype,
+            right.shape,
+            right.stride(),
+            right.dtype,
+            self._device,
         )
-        if queue is not None and buffer is not None:
-            queue.add(name, contraction, self if record else None)
-            return buffer, first
-        computed = contract(contraction, backend)
+        mode = torch_private.dispatch_modes() and type(torch_private.dispatch_mode())
+        key = (
+            operands,
+            bias is None,
+            dtype,
+            by_columns,
+            keeps,
+            self._experts,
+            self._is_unscaled,
+            self._overlapping,
+            mode,
+        )
+        try:
+            chosen = product.programs[key]
+        except KeyError:
+            request = Request(
+                product.template(left, right, bias, dtype, self._overlapping),
+                dtype,
+                by_columns,
+                self._experts,
+                self._is_unscaled,
+                keeps,
+            )
+            chosen = self._choose(product, request, key)
+        if chosen is None:
+            return self._by_contraction(product, left, right, bias, dtype, record), None
+
+        run, (program, sizes), inputs = self.run, chosen, ()
+        kept = kept if kept and kept[0] is not None and kept[0] == program.left_form else None
+        for cast in product.casts:
+            if kept and not inputs:
+                inputs += (kept[2],)
+                continue
+            keys = seed_keys(self._seeds(product, cast.tensor)) if cast.is_stochastic else None
+            history = None
+            if cast.is_delayed:
+                scales, slots = self._scales[cast.tensor]
+                history = scales[self._device, self._is_unscaled], slots.on_device
+            totals = run.entries.zeros.take(self._device, self._experts or 1, TOTALS)
+            inputs += (CastInputs(totals, self.ends, keys, history),)
+        weights = (run.weights, self.sites) if product.has_weight and run.caches(self.sites) else None
+        try:
+            result, stored = program(left, right, bias, inputs, kept and kept[1], weights)
+        except RuntimeError as error:
+            if program.backend != "torch" or not missing_kernel(error):
+                raise
+            product.programs[key] = None
+            return self._by_contraction(product, left, right, bias, dtype, record), None
         if record:
-            self.record(name, computed)
-        return computed.output.float() if buffer is None else computed.output, first
+            self._record(product, program, (left, right), sizes, (inputs[0].totals, inputs[1].totals))
+        return result, (program.kept_form, stored, inputs[0]) if keeps else None
+
+    def _choose(self, product: ProductPlan, request: Request, key: Any) -> Any:
+        """Returns the program for such operands and the sizes of its casts, or None, and keeps that choice."""
+        if len(product.programs) > KEPT_PROGRAMS:
+            product.programs.clear()
+        program = program_for(request, product.backend)
+        product.programs[key] = program and (program, self._sizes(request.contraction, request.ragged))
+        return product.programs[key]
+
+    def _sizes(self, contraction: Contraction, ragged: Any = (None, None)) -> tuple[CastSize, ...]:
+        return tuple(
+            CastSize.of(factor.scheme, self._tokens, factor.tensor.numel() // (self._experts or 1))
+            if axis is None
+            else CastSize.of(factor.scheme, 0, 0, factor.tensor.shape[1 - axis])
+            for factor, axis in zip(contraction.factors, ragged, strict=True)
+        )
+
+    def _record(self, product: ProductPlan, source: Any, operands: Any, sizes: Any, totals: Any) -> None:
+        """Adds the statistics of a product's two casts to the run, and their amaxes to its histories.
+
+        `source` is the program or the `Computed` result.
+        """
+        run, sites = self.run, self.sites
+        if source.why_emulated and source.why_emulated not in run.why_emulated:
+            run.why_emulated[source.why_emulated] = sites[0]
+        for cast, x, size, rows in zip(product.casts, operands, sizes, totals, strict=True):
+            labels = run.entries.labels(sites, product.name, cast.tensor, source.backend)
+            run.entries.add(self._step, labels, size, rows, self.ends)
+            if cast.enters_history:
+                run.scalers.record(self._scales[cast.tensor][1], rows)
+            # The other casts repeat tensors of the forward pass.
+            if run.capture and (product.name == "fprop" or cast.tensor == "dy") and run.captures(sites[0]):
+                run.keep(sites[0], cast.tensor, x.mT if product.name == "wgrad" else x)
+
+    def _seeds(self, product: ProductPlan, tensor: str) -> Any:
+        """Returns a seed for each site, made from its name and the step, so that a resumed run repeats."""
+        moment = (self._step << 32) + (self._number << 64) + (self.run.seed << 96)
+        return map(moment.__add__, _checksums(self.sites, product.name, tensor, self._stream))
+
+    # The operands, and the products that no program computes. These are for a single site.
+
+    def operands(
+        self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the two tensors that the product's casts are given."""
+        if product.dequantizes:
+            right = self._as_fprop_stored(product.casts[1].tensor, right.mT).mT
+        if product.settings.transform:
+            left, right = self.transformed(product, left, right)
+        return rounded(left, product.casts[0].held), rounded(right, product.casts[1].held)
 
     def transformed(
-        self, name: str, left: torch.Tensor, right: torch.Tensor
+        self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the operands after the product's transform, such as a rotation."""
-        transform = getattr(self.recipe, name).transform
+        transform = product.settings.transform
         left, right = (
-            rounded(x, self._format_before_cast(tensor))
-            for x, tensor in zip((left, right), OPERANDS[name], strict=True)
+            rounded(x, format_before_cast(self.recipe, cast.tensor))
+            for x, cast in zip((left, right), product.casts, strict=True)
         )
-        return transformed(transform, left, right, self._context(transform, name, "transform"))
-
-    def _format_before_cast(self, tensor: str) -> Format:
-        """Returns the format that the tensor has before its cast."""
-        return self.recipe.param_dtype if tensor == "weight" else self.recipe.output_dtype
+        return transformed(transform, left, right, self._context(transform, product.name, "transform"))
 
     def _as_fprop_stored(self, tensor: str, x: torch.Tensor) -> torch.Tensor:
         """Returns x cast again as fprop cast it, with the same scales, state and random bits."""
-        fprop = self.recipe.fprop
-        quantizer = fprop.right if tensor == "weight" else fprop.left
-        return self._factor("fprop", tensor, quantizer, x).quantized.restored.to(x.dtype)
+        cast = self.plan.fprop.casts[OPERANDS["fprop"].index(tensor)]
+        return self._factor(self.plan.fprop, cast, rounded(x, cast.held)).quantized.restored.to(x.dtype)
 
     def _context(self, function: Any, product: str, role: str) -> Context:
         """Returns the context for a user's function. `role` is "x", "weight", "dy" or "transform".
 
         Its state is the run's own dict. A repeated fprop gets a copy of the state that the first one found.
         """
+        [site] = self.sites
         if not asks_for(function, "state"):
-            return Context(self.site)
-        if product == "fprop" and role in self.states:
-            return Context(self.site, deepcopy(self.states[role]))
-        state = self.run.function_states.setdefault((self.site, product, role), {})
+            return Context(site)
+        if product == "fprop" and role in self._states:
+            return Context(site, deepcopy(self._states[role]))
+        state = self.run.function_states.setdefault((site, product, role), {})
         if product == "fprop":
-            self.states[role] = deepcopy(state)
-        return Context(self.site, state)
+            self._states[role] = deepcopy(state)
+        return Context(site, state)
 
-    def _backend(self, name: str) -> str:
-        if self.run.backend == "te" and device.is_unquantised(getattr(self.recipe, name).schemes):
-            return "torch"
-        return self.run.backend
-
-    def _factor(self, product: str, tensor: str, quantizer: Quantizer, x: torch.Tensor) -> Factor:
+    def _factor(self, product: ProductPlan, cast: Cast, x: torch.Tensor) -> Factor:
         """Returns x as a factor of the product, with the scaling and the seed that its cast takes."""
-        scheme, held = quantizer.scheme, self._format_before_cast(tensor)
-        # The rounding is skipped where the cast itself is a plain one to that same format.
-        if held is not FP32 and not (scheme.format == held and scheme.scale == 1):
-            x = rounded(x, held)
+        quantizer, scheme = cast.quantizer, cast.quantizer.scheme
         if isinstance(scheme, Custom):
-            return Factor(x, scheme, scheme.rule, context=self._context(scheme.function, product, tensor))
-        if quantizer.has_state:
-            scaling = self.scalings.get(tensor) or self._scaling(tensor, x)
-        else:
-            scaling = quantizer.scaling(None)
-        if scheme.rounding == "stochastic":
-            return Factor(x, *scaling, self._seed(product, tensor))
-        # Only a weight's scales are worth caching, and a transform can change it at every call.
-        if tensor != "weight" or getattr(self.recipe, product).transform:
-            return Factor(x, *scaling)
-        return self.run.weights.factor(self.site, x, *scaling)
+            return Factor(
+                x, scheme, scheme.rule, context=self._context(scheme.function, product.name, cast.tensor)
+            )
+        if isinstance(quantizer, Delayed):
+            scales, slots = self._scales.get(cast.tensor) or self.run.scales(
+                self.sites, cast.tensor, self._device, False
+            )
+            return Factor(x, *quantizer.scaling_at(scales.on_host(slots, self._is_unscaled), x))
+        has_seed = cast.is_stochastic and product.backend != "te"
+        return Factor(x, scheme, scheme.rule, next(self._seeds(product, cast.tensor)) if has_seed else None)
 
-    def _scaling(self, tensor: str, x: torch.Tensor) -> Scaling:
-        return self.run.scaling(self.site, tensor, self.recipe.stateful[tensor], x, self.training)
-
-    def record(self, product: str, computed: Computed) -> None:
-        """Adds the statistics of the product's two casts to the run, and their amaxes to its scalers."""
-        run, backend = self.run, computed.backend
-        if computed.why_emulated:
-            run.why_emulated.setdefault(computed.why_emulated, self.site)
-        is_captured = run.capture and run.captures(self.site)
-        for tensor, factor in zip(OPERANDS[product], computed.contraction.factors, strict=True):
-            entry = CastRecord.of((self.step, self.site, product, tensor, backend), self.tokens, factor)
-            run.entries.append(entry)
-            is_fresh = product == "fprop" or tensor == "dy"  # the others repeat the forward pass's
-            if (product, tensor) in self.recipe.amax_sources:
-                run.scalers.record(self.site, tensor, entry.totals[-1])
-            if is_fresh and is_captured:
-                run.keep(self.site, tensor, factor.tensor.mT if product == "wgrad" else factor.tensor)
-
-    def _seed(self, product: str, tensor: str) -> int | None:
-        """Returns a seed made from the site and the step, so that a resumed or recomputed run repeats."""
-        if self._backend(product) == "te":
-            return None
-        checksum = zlib.crc32(f"{self.site} {product} {tensor} {self.stream}".encode())
-        return checksum + (self.step << 32) + (self.number << 64) + (self.run.seed << 96)
-
-    def forward(
+    def contraction(
         self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
+        product: ProductPlan,
+        left: torch.Tensor,
+        right: torch.Tensor,
+        bias: Any = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> Contraction:
+        """Returns the product of two `operands` in the form that every backend takes."""
+        first, second = (
+            self._factor(product, cast, x.detach())
+            for cast, x in zip(product.casts, (left, right), strict=True)
+        )
+        return product.contraction(first, second, bias, dtype, self._overlapping)
+
+    def _by_contraction(
+        self,
+        product: ProductPlan,
+        left: torch.Tensor,
+        right: torch.Tensor,
         bias: Any,
-        buffer: Any,
-        recomputed: bool,
-        queue: "ProductQueue | None",
+        dtype: torch.dtype,
+        record: bool,
     ) -> torch.Tensor:
-        """Returns x·weightᵀ + bias. The delayed scales that it uses are kept for the backward pass."""
-        recipe = self.recipe
-        for tensor, values, held in ("x", x, recipe.output_dtype), ("weight", weight, recipe.param_dtype):
-            if tensor in recipe.stateful and tensor not in self.scalings:
-                self.scalings[tensor] = self._scaling(tensor, rounded(values, held))
-        bias = None if bias is None else rounded(bias, recipe.param_dtype)
-        return self.product("fprop", x, weight, bias, buffer, record=not recomputed, queue=queue)[0]
-
-    def backward(
-        self,
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        dy: torch.Tensor,
-        dx: torch.Tensor | None,
-        dweight: torch.Tensor | None,
-        queue: "ProductQueue | None",
-    ) -> None:
-        """Fills in the gradients that are given. Each is cast again from the unquantised tensors."""
-        factor = None
-        if dx is not None:
-            result, factor = self.product("dgrad", dy, weight.mT, buffer=dx, queue=queue)
-            store(result, dx)
-        if dweight is not None:
-            result, _ = self.product("wgrad", dy.mT, x.mT, buffer=dweight, transpose=factor, queue=queue)
-            store(result, dweight)
+        computed = contract(self.contraction(product, left, right, bias, dtype), product.backend)
+        if record:
+            totals = [quantized._summary() for quantized in computed.contraction.quantized]
+            self._record(product, computed, (left, right), self._sizes(computed.contraction), totals)
+        return computed.output.to(dtype).contiguous().detach()
 
 
-class ProductQueue:
-    """Experts' products that are held back, so that one of torch's grouped kernels can run several."""
-
-    LIMIT = 16  # their quantised operands are all in memory at once
-
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
-        self._queues: dict[str, list[tuple[Contraction, SiteCall | None]]] = {}
-
-    @classmethod
-    def where_useful(cls, run: Run, result: torch.Tensor, parts: int) -> "ProductQueue | None":
-        """Returns a queue if a grouped kernel could run these parts together, or else None."""
-        is_useful = parts > 1 and run.backend in ("auto", "torch") and device.on_cuda(result)
-        return cls(run.backend) if is_useful else None
-
-    def add(self, name: str, contraction: Contraction, recorder: SiteCall | None) -> None:
-        queued = self._queues.setdefault(name, [])
-        queued.append((contraction, recorder))
-        if len(queued) == self.LIMIT:
-            self.finish()
-
-    def finish(self) -> None:
-        """Runs the queued products, and fills their buffers."""
-        for name, queued in self._queues.items():
-            results = contract_together([contraction for contraction, _ in queued], self._backend)
-            for computed, (contraction, recorder) in zip(results, queued, strict=True):
-                assert contraction.buffer is not None
-                store(computed.output, contraction.buffer)
-                if recorder:
-                    recorder.record(name, computed)
-        self._queues.clear()
-
-
-def store(result: torch.Tensor, buffer: torch.Tensor) -> None:
-    if result is not buffer:
-        buffer.copy_(result)
+def _is_by_columns(x: torch.Tensor) -> bool:
+    return not x.is_contiguous() and x.mT.is_contiguous()

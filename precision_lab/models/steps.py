@@ -51,7 +51,10 @@ class Steps:
     ) -> None:
         self._clock, self._coverage = clock, coverage
         self._recomputations, self._tracing = recomputations, tracing
-        self._modules = layers.modules
+        self._modules, self._own_names = layers.modules, layers.name_of
+        self._accounted_for: set[str] = (
+            set()
+        )  # the modules that have run, and whose weights have all been used
         self._names = {
             id(torch_private.shared_with_replicas(module)): name for module, name in layers.name_of.items()
         }
@@ -64,15 +67,9 @@ class Steps:
         """Returns the model's modules that this thread is in, outermost first."""
         return [(call.name, call.module) for call in self.stack.running() if call.name is not None]
 
-    def _innermost(self) -> str | None:
-        for call in reversed(self.stack.running()):
-            if call.name is not None:
-                return call.name
-        return None
-
     def running_module(self) -> str | None:
         """Returns the name of the module whose code is running, even in a directly called method, or None."""
-        if (name := self._innermost()) is not None:
+        if (name := self.stack.thread.name) is not None:
             return name
         frame: FrameType | None = sys._getframe(1)
         while frame:
@@ -86,25 +83,26 @@ class Steps:
 
     @property
     def training(self) -> bool:
-        return is_training() if self._innermost() is None else self._thread.training
+        return is_training() if self.stack.thread.name is None else self._thread.training
 
     def _name_of(self, module: nn.Module) -> str | None:
         return self._names.get(id(torch_private.shared_with_replicas(module)))
 
     def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[str | None, Leave | None]:
         """Returns the name of a module that is about to run, and a function to call when it has finished."""
-        if (name := self._name_of(module)) is None:
+        name = self._own_names[module] if module in self._own_names else self._name_of(module)
+        if name is None:
             return None, None
-        recomputing = self._recomputations.is_replaying or torch_private.backward_pass() is not None
+        self.origins.adopt(name, module)
+        outermost = self.stack.thread.name is None
+        if name in self._accounted_for and not outermost:
+            return name, None
+        recomputing = self._recomputations.thread.is_replaying or torch_private.backward_pass() is not None
         scripted = isinstance(module, torch.jit.ScriptModule)
-        with torch_private.without_function_modes():
-            self.origins.adopt(name, module)
-            if not recomputing:
-                self._coverage.modules_run.add(name)
-                if args and isinstance(args[0], torch.Tensor) and not scripted:
-                    for weight, origin in self.origins.unused_weights_of(name, module):
-                        self._thread.expected_flops[origin.layer] += estimated_flops(args[0], weight)
-        outermost = self._innermost() is None
+        if not recomputing:
+            self._coverage.modules_run.add(name)
+        if not recomputing and not scripted:
+            self._expect_weights(name, module, args)
         if not outermost and not scripted:
             return name, None
         with ExitStack() as undo:
@@ -117,6 +115,15 @@ class Steps:
             if scripted and not recomputing:
                 self._count_script(name, undo)
             return name, undo.pop_all().close
+
+    def _expect_weights(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        """Notes the FLOPs of the module's weights that have not been used yet, in case no torch function is seen to."""
+        if self.origins.used >= self.origins.layers_of(name):
+            self._accounted_for.add(name)
+        elif args and isinstance(args[0], torch.Tensor):
+            with torch_private.without_function_modes():
+                for weight, origin in self.origins.unused_weights_of(name, module):
+                    self._thread.expected_flops[origin.layer] += estimated_flops(args[0], weight)
 
     def _begin(self, is_replica: bool) -> None:
         self._thread.training = is_training()

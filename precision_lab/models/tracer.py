@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from functools import lru_cache
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..common import torch_private
 from ..common.errors import Unsupported
+from ..common.shared_change import SharedChange
 from ..common.trees import tensors_in
 from .attention.finder import AttentionFinder, AttentionHandler, Moment
 from .coverage import Coverage
@@ -21,8 +23,9 @@ from .lowering.table import ProductOp, estimated_flops, op_of, steps_of, weight_
 from .origins import Origin
 from .recomputation import Recomputations
 from .shards import holds_values
-from .shared_change import SharedChange
 from .steps import StepCounter, Steps
+
+_NO_TENSORS = {bool, int, float, str, torch.Size, torch.dtype, torch.device}
 
 
 class Handler(StepCounter, AttentionHandler, Protocol):
@@ -41,14 +44,6 @@ class Handler(StepCounter, AttentionHandler, Protocol):
     def multiply(self, product: Lowered, prepared: Any, recomputed: bool) -> torch.Tensor: ...
 
 
-class Decision(NamedTuple):
-    """What the tracer chose to do with a product. A recomputation of the product does the same."""
-
-    position: int = 0  # of the weight among the arguments
-    origin: Origin | None = None
-    prepared: Any = None  # None for a product that is left to torch
-
-
 class Tracer(TorchFunctionMode):
     """A torch function mode that sees each call a model makes while it is `active`."""
 
@@ -60,7 +55,11 @@ class Tracer(TorchFunctionMode):
         self._follows_attention = handler.follows_attention
         self._steps = Steps(layers, handler, coverage, self._recomputations, self._on_this_thread)
         self._origins = self._steps.origins
-        self._installed = SharedChange(self._install)
+        self._installed, self._is_installed = SharedChange(self._install), False
+        # What these find and note depends only on the weight, so each is done once.
+        self._meet_once, self._reach_once, self._takes_all_once = (
+            lru_cache(maxsize=1 << 16)(method) for method in (self._meet, self._reach, self._takes_all)
+        )
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -73,6 +72,8 @@ class Tracer(TorchFunctionMode):
         self._origins.adopt_all()
         self._steps.stack.install(undo)
         self._handler.install(undo)
+        self._is_installed = True
+        undo.callback(setattr, self, "_is_installed", False)
 
     def _on_this_thread(self) -> AbstractContextManager[Any]:
         return nullcontext() if self in torch_private.function_modes() else self
@@ -98,97 +99,123 @@ class Tracer(TorchFunctionMode):
             result = tapes.call(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        self._origins.follow(func, args, kwargs, result)
+        if type(result) not in _NO_TENSORS:
+            self._origins.follow(func, args, kwargs, result)
         return result
 
     def _product(self, op: ProductOp, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns a matrix product's result, from the handler if it takes the product, or else from torch."""
-        replaying = self._recomputations.is_replaying
+        replaying = self._recomputations.thread.is_replaying
         recomputed = replaying or torch_private.backward_pass() is not None
         is_plain_backward = recomputed and not replaying and not self._recomputations.has_unknown_regions
-        if is_plain_backward or not self._installed.is_held:  # a thread can outlive the block
+        if is_plain_backward or not self._is_installed:  # a thread can outlive the block
             return func(*args, **kwargs)
-        arguments, module_name = op.arguments(args, kwargs), self._steps.running_module()
+        arguments, module_name = op.arguments(args, kwargs), self._steps.stack.thread.name
+        module_name = self._steps.running_module() if module_name is None else module_name
         if op.name == "einsum" and len(arguments) > 3 and (module_name is not None or recomputed):
             with self:
                 return einsum_in_pairs(arguments[0], arguments[1:])
         with torch_private.without_function_modes():
             may_be_attention = self._follows_attention and (module_name is not None or recomputed)
-            if may_be_attention:
+            if may_be_attention and not op.always_has_weight:
                 moment = Moment(module_name, self._steps.training, recomputed)
                 if (attended := self._attention.result_of(op, args, kwargs, moment)) is not None:
                     return attended
-            tensors = tensors_in(arguments)
-            recalled = self._recomputations.recall(op.name, tensors) if replaying else None
+            is_in_region = torch_private.may_be_in_region()
+            recalled = self._recomputations.recall(op.name, tensors_in(arguments)) if replaying else None
             if replaying:
-                decision, product = recalled or Decision(), None
-                if decision.prepared is not None and op.lower:
-                    product = op.lower(decision.origin, decision.position, *arguments)
+                position, origin, prepared = recalled or (0, None, None)
+                product = (
+                    op.lower(origin, position, *arguments) if prepared is not None and op.lower else None
+                )
             else:
-                decision, product = self._decide(op, arguments, tensors, kwargs, module_name, recomputed)
-            self._recomputations.record(op.name, tensors, decision)
+                position, origin = weight_of(op, arguments, self._origins)
+                if position is not None and origin is None:
+                    origin = self._name_unknown_weight(arguments[position])
+                # Outside the model's own code, a matmul with a weight may be an optimiser's or a regulariser's.
+                is_layer = origin and (module_name is not None or op.always_has_weight)
+                product = (
+                    self._lowered(op, position, origin, arguments, kwargs, is_in_region) if is_layer else None
+                )
+                prepared = product and self._handler.prepare(
+                    product, origin, self._steps.training, recomputed
+                )
+            if is_in_region:
+                self._recomputations.record(op.name, tensors_in(arguments), (position, origin, prepared))
             if product:
-                result = product.restore(self._handler.multiply(product, decision.prepared, recomputed))
-                result = torch_private.as_no_view(result)  # as torch's results are, which FSDP2 relies on
+                result = product.restore(self._handler.multiply(product, prepared, recomputed))
+                if (
+                    torch_private.base_of(result) is not None
+                ):  # torch's results are no views, and FSDP2 relies on that
+                    result = torch_private.as_no_view(result)
                 if not recomputed:
-                    self._count(op, product, op.flops(result, *arguments))
-                out = kwargs.get("out")
-                return result if out is None else out.resize_(result.shape).copy_(result)
+                    self._count(op, product, arguments, result)
+                return (
+                    result if kwargs.get("out") is None else kwargs["out"].resize_(result.shape).copy_(result)
+                )
         result = func(*args, **kwargs)
         with torch_private.without_function_modes():
-            self._origins.follow_product(tensors, result)
-            if may_be_attention and decision.origin is None and len(arguments) == len(op.parameters):
+            self._origins.follow_product(tensors_in(arguments), result)
+            if may_be_attention and origin is None and len(arguments) == len(op.parameters):
                 self._attention.note_product(op, arguments, module_name or "", result)
             if replaying and recalled is None:  # a hand-written backward
                 self._count_left_out(op, arguments, result, module_name or "")
             elif not recomputed:
-                layer = decision.origin.name if decision.origin else module_name
+                layer = origin.name if origin else module_name
                 if layer is not None:
                     self._count_left_out(op, arguments, result, layer)
         return result
 
-    def _decide(
-        self,
-        op: ProductOp,
-        arguments: list[Any],
-        tensors: list[torch.Tensor],
-        kwargs: dict[str, Any],
-        module_name: str | None,
-        recomputed: bool,
-    ) -> tuple[Decision, Lowered | None]:
-        """Returns what to do with a product, and its lowered form if the handler is to compute it."""
-        decision = self._find_weight(op, arguments)
-        origin = decision.origin
-        # Outside the model's own code, a matmul with a weight may be an optimiser's or a regulariser's.
-        if origin is None or op.lower is None or (module_name is None and not op.always_has_weight):
-            return decision, None
+    def _meet(self, origin: Origin, is_convolution: bool) -> bool:
+        """Notes that a weight has met an activation, and returns whether the handler takes any of its sites."""
         self._origins.used.update(origin.fused or (origin.layer,))
         if origin.sites != (origin.layer,):
             self._coverage.stacks_run.add(origin.layer)
-        if not any(self._handler.takes(site, op.is_convolution) for site in origin.sites + origin.fused):
-            return decision, None
-        _require_followable(origin, tensors)
-        has_usual_keywords = all(key == "out" or key in op.parameters for key in kwargs)
-        if not has_usual_keywords or not all(map(holds_values, tensors)):
-            return decision, None
-        if not arguments[decision.position].is_floating_point():
-            return decision, None
-        product = op.lower(origin, decision.position, *arguments)
-        if product is None or self._recomputations.is_hand_written_dgrad(origin.name, product.weight):
-            return decision, None
+        return any(self._handler.takes(site, is_convolution) for site in origin.sites + origin.fused)
+
+    def _reach(self, origin: Origin) -> None:
         self._coverage.reachable.update(origin.fused or (origin.name,))
         if origin.fused and origin.axis is None:
             self._coverage.fused_with[origin.layer] = origin.fused
-        if not product.x.numel() or not product.weight.numel():
-            return decision, None
-        prepared = self._handler.prepare(product, origin, self._steps.training, recomputed)
-        return Decision(decision.position, origin, prepared), product
 
-    def _find_weight(self, op: ProductOp, arguments: list[Any]) -> Decision:
-        position, origin = weight_of(op, arguments, self._origins)
-        if position is not None and origin is None:
-            origin = self._name_unknown_weight(arguments[position])
-        return Decision(position or 0, origin)
+    def _takes_all(self, sites: tuple[str, ...], is_convolution: bool) -> bool:
+        return all(self._handler.takes(site, is_convolution) for site in sites)
+
+    def _lowered(
+        self,
+        op: ProductOp,
+        position: Any,
+        origin: Any,
+        arguments: list[Any],
+        kwargs: dict[str, Any],
+        is_in_region: bool,
+    ) -> Lowered | None:
+        """Returns a product with a weight in its lowered form if the handler is to compute it, or else None."""
+        if op.lower is None or not self._meet_once(origin, op.is_convolution):
+            return None
+        if torch_private.under_func_transform():
+            raise Unsupported(
+                f"{origin.layer or 'the model'!r} ran under a transform of torch.func, such as vmap or grad, which "
+                "a recipe cannot follow. Use a batch axis and torch.autograd instead."
+            )
+        for x in arguments:
+            is_plain = type(x) in _NO_TENSORS or x is None
+            if type(x) is torch.Tensor or type(x) is nn.Parameter:
+                is_plain = x.layout is torch.strided and not x.is_nested and not x.is_meta
+            if not is_plain and not _have_values(origin, tensors_in([x])):
+                return None
+        if (kwargs and kwargs.keys() - {"out", *op.parameters}) or not arguments[
+            position
+        ].dtype.is_floating_point:
+            return None
+        product = op.lower(origin, position, *arguments)
+        if product is None or (
+            is_in_region and self._recomputations.is_hand_written_dgrad(origin.name, product.weight)
+        ):
+            return None
+        self._reach_once(origin)
+        is_taken = product.ends is not None or self._takes_all_once(product.sites, op.is_convolution)
+        return product if is_taken and 0 not in product.x.shape and 0 not in product.weight.shape else None
 
     def _name_unknown_weight(self, weight: torch.Tensor) -> Origin | None:
         """Returns an origin for a weight that could not be traced to a parameter, or None.
@@ -212,13 +239,20 @@ class Tracer(TorchFunctionMode):
             return Origin.of_matrix(name, weight.numel())
         return Origin.of_matrix(joined(name, "x".join(map(str, weight.shape[-2:]))), weight.numel())
 
-    def _count(self, op: ProductOp, product: Lowered, flops: int) -> None:
-        for part in product.parts:
-            share = flops * product.tokens(part) // product.x.shape[-2]
-            if self._handler.takes(part.site, op.is_convolution):
-                self._coverage.covered[part.site, op.name] += share
-            else:
-                self._coverage.leave_out(part.site, op.name, share)
+    def _count(self, op: ProductOp, product: Lowered, arguments: list[Any], result: torch.Tensor) -> None:
+        per_token = 2 * product.weight.shape[-2] * product.weight.shape[-1]
+        if product.ends is None:
+            is_matrix = product.x.ndim == 2 and not op.is_convolution
+            flops = per_token * product.x.shape[0] if is_matrix else op.flops(result, *arguments)
+            self._coverage.cover(product.sites, op.name, flops)
+        elif self._takes_all_once(product.sites, op.is_convolution):
+            self._coverage.cover(product.sites, op.name, per_token, product.ends)
+        else:
+            for part in product.parts:
+                if self._handler.takes(part.site, op.is_convolution):
+                    self._coverage.cover((part.site,), op.name, per_token * product.tokens(part))
+                else:
+                    self._coverage.leave_out(part.site, op.name, per_token * product.tokens(part))
 
     def _count_left_out(self, op: ProductOp, arguments: list[Any], result: Any, layer: str) -> None:
         flops = op.flops(result, *arguments)
@@ -230,12 +264,10 @@ class Tracer(TorchFunctionMode):
         self._coverage.leave_out(layer, op.name, flops)
 
 
-def _require_followable(origin: Origin, tensors: list[torch.Tensor]) -> None:
-    layer = origin.layer or "the model"
-    if torch_private.under_func_transform():
-        raise Unsupported(
-            f"{layer!r} ran under a transform of torch.func, such as vmap or grad, which a recipe cannot "
-            "follow. Use a batch axis and torch.autograd instead."
-        )
+def _have_values(origin: Origin, tensors: list[torch.Tensor]) -> bool:
+    """Returns whether the tensors' values can be read. A nested tensor is refused."""
     if any(x.is_nested for x in tensors):
-        raise Unsupported(f"{layer!r} was given a nested tensor. Pad it, with to_padded_tensor.")
+        raise Unsupported(
+            f"{origin.layer or 'the model'!r} was given a nested tensor. Pad it, with to_padded_tensor."
+        )
+    return all(map(holds_values, tensors))

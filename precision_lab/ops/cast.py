@@ -8,7 +8,7 @@ import torch
 
 from .. import kernels
 from ..common.errors import require_choice, require_integer
-from ..formats import Format, FormatLike, get_format
+from ..formats import FP32, Format, FormatLike, get_format
 from .announcing import announced
 
 
@@ -100,3 +100,8 @@ def cast(
         return announced("cast", lambda x: kernels.cast(x, grid, seed), x, format)
 
     return _StraightThrough.apply(x, run) if x.requires_grad else run(x)
+
+
+def rounded(x: torch.Tensor, format: Format) -> torch.Tensor:
+    """Returns x as a model that is held in this format has it. That may be x itself."""
+    return x if format is FP32 or x.dtype == format.dtype else cast(x, format)

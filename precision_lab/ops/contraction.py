@@ -10,13 +10,11 @@ import torch
 from ..common.errors import Unsupported
 from ..formats import FP32, Format
 from ..hardware import GPU
-from ..kernels import ScaleRule, weights
+from ..kernels import ScaleRule
 from ..kernels.layout import copy_of
-from .announcing import is_traced
 from .cast import cast
 from .custom import Custom
-from .fp32 import fp32_matmul
-from .quantize import Quantized, Summary, quantize_by_rule
+from .quantize import Quantized, quantize_by_rule
 from .scheme import Scheme
 from .user_function import OUTSIDE_A_RUN, Context
 
@@ -40,28 +38,6 @@ class Factor:
             return self.scheme.apply(self.tensor, self.context)
         return quantize_by_rule(self.tensor, self.scheme, self.rule, self.seed)
 
-    def summary(self) -> Summary:
-        """Returns the statistics that a run keeps of this factor's cast."""
-        return self.quantized._summary()
-
-    def is_thin(self, left: torch.Tensor) -> bool:
-        """Returns whether `left` has so few rows that a CPU loop multiplies it as it reads this factor."""
-        has_few_rows = left.dim() == 2 and 0 < left.shape[0] <= weights.FEW_TOKENS
-        if not has_few_rows or not weights.is_large_matrix(self.tensor):
-            return False
-        return self.scheme.format.bits < 32 and not is_traced()
-
-    def times(self, left: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
-        """Returns left @ valuesᵀ in float32. The result may be written into the buffer."""
-        values = self.quantized.values
-        if self.is_thin(left) and weights.is_large_matrix(values):
-            return weights.thin_product(left, values, buffer)
-        return fp32_matmul(left, values.mT, buffer)
-
-    def is_transpose_of(self, other: "Factor") -> bool:
-        """Returns whether its quantised values are the other's transposed, given that its tensor is."""
-        return self.scheme == other.scheme and self.scheme.commutes_with_transpose and self.tensor.dim() == 2
-
     def transposed(self) -> "Factor":
         """Returns the factor of the transposed matrix, which reuses this one's quantisation."""
         return Factor(self.tensor.mT, self.scheme, self.rule, read_back=self.quantized._transposed)
@@ -78,7 +54,7 @@ class Contraction:
     out: Format = FP32
     gpu: GPU | None = None
     promote_every: int | None = None
-    buffer: torch.Tensor | None = None  # the result's destination. A backend may write it there directly.
+    stored_as: torch.dtype = torch.float32  # what the caller converts the result to, so a kernel may round it
     split_accumulator: bool | None = None  # without `gpu`, how a real FP8 kernel should add
 
     @property

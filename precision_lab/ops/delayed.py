@@ -1,6 +1,5 @@
 """Transformer Engine's delayed scaling: this step's scale comes from earlier steps' amax."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
@@ -13,7 +12,7 @@ from ..common.display import Displayed
 from ..common.errors import require_choice, require_integer
 from ..formats import Format, FormatLike
 from ..kernels import ScaleRule
-from ..kernels.arithmetic import FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL
+from ..kernels.arithmetic import DELAYED, FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL, INF
 from .quantize import Quantized, quantize_by_rule
 from .quantizer import Scaling
 from .scheme import Scheme, reciprocal
@@ -26,6 +25,27 @@ STATE_VERSION = 1
 def _fixed_scaling(format: Format, encode_scale: float) -> Scaling:
     rule = ScaleRule(FIXED, reciprocal(encode_scale), encode_scale)
     return Scheme(format, scale=rule.factor, saturate=True), rule
+
+
+def advanced(history: Any, encodes: Any, settings: "Delayed | DelayedScaler", xp: Any) -> tuple[Any, Any]:
+    """Returns the histories and the encode scales of several tensors after the end of a step.
+
+    Each has a row of `history`. `xp` is NumPy or torch, whichever holds them.
+    """
+    current = history[:, 0]
+    amax = xp.asarray(xp.amax(history, 1) if settings.algo == "max" else current, dtype=xp.float64)
+    rolled = xp.roll(history, -1, 1)
+    rolled[:, 0] = 0
+    # A float64 quotient of float32 numbers rounds to float32 as the exact one does.
+    quotients = xp.full_like(amax, settings.format.max * 2.0**-settings.margin) / xp.where(amax > 0, amax, 1)
+    scales = xp.asarray(xp.clip(quotients, FLOAT32_MIN_NORMAL, FLOAT32_MAX), dtype=xp.float32)
+    has_ended = current != 0
+    return xp.where(has_ended[:, None], rolled, history), xp.where(has_ended & (amax < INF), scales, encodes)
+
+
+def has_history(history: Any, encodes: Any) -> Any:
+    """Returns, for each tensor, whether a step has ended with an amax to take its scale from."""
+    return (encodes != 1) | history[:, 1:].any(1)
 
 
 class DelayedScaler(Displayed):
@@ -85,7 +105,7 @@ class DelayedScaler(Displayed):
     @property
     def has_history(self) -> bool:
         """Whether a step has ended with an amax to take the scale from."""
-        return self.encode_scale != 1 or bool(self._history[1:].any())
+        return bool(has_history(self._history[None], self.encode_scale))
 
     def record_amax(self, amax: float) -> None:
         if amax > self.current_amax:
@@ -93,17 +113,8 @@ class DelayedScaler(Displayed):
 
     def update(self) -> None:
         """Ends the step. A step with an amax of 0 changes nothing, and an infinite amax keeps the scale."""
-        history, current = self._history, self.current_amax
-        if current == 0:
-            return
-        amax = float(history.max()) if self.algo == "max" else current
-        history[:-1] = history[1:]
-        history[-1] = current
-        history[0] = 0
-        if math.isfinite(amax):
-            # A float64 quotient of float32 numbers rounds to float32 as the exact one does.
-            top = self.format.max * 2.0**-self.margin
-            self.encode_scale = float(np.float32(min(max(top / amax, FLOAT32_MIN_NORMAL), FLOAT32_MAX)))
+        history, encodes = advanced(self._history[None], np.float64([self.encode_scale]), self, np)
+        self._history, self.encode_scale = history[0], encodes.item()
 
     def _settings(self) -> dict[str, Any]:
         format = {key: value for key, value in asdict(self.format).items() if key != "name"}
@@ -160,9 +171,17 @@ class Delayed:
         checked = DelayedScaler(format, history, algo, margin)
         vars(self).update(format=checked.format, history=history, algo=algo, margin=margin)
 
-    def scaler(self) -> DelayedScaler:
-        """Returns a new scaler with these settings and an empty history."""
-        return DelayedScaler(self.format, self.history, self.algo, self.margin)
+    def scaler(self, history: np.ndarray | None = None, encode_scale: float = 1.0) -> DelayedScaler:
+        """Returns a new scaler with these settings, and with an empty history unless one is given."""
+        scaler = DelayedScaler(self.format, self.history, self.algo, self.margin)
+        if history is not None:
+            scaler._history, scaler.encode_scale = history, encode_scale
+        return scaler
+
+    @cached_property
+    def rule(self) -> ScaleRule:
+        """The rule of a kernel that reads the scale from a run's histories."""
+        return ScaleRule(DELAYED, self.format.max * 2.0**-self.margin, FLOAT32_MAX)
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -170,6 +189,10 @@ class Delayed:
 
     def scaling(self, state: DelayedScaler) -> Scaling:
         return _fixed_scaling(self.format, state.encode_scale)
+
+    def scaling_at(self, encode_scale: float, x: torch.Tensor) -> Scaling:
+        """Returns the scaling with this encode scale or, if that is 0, the one from x."""
+        return _fixed_scaling(self.format, encode_scale) if encode_scale else self.scaling_from(x)
 
     def scaling_from(self, x: torch.Tensor) -> Scaling:
         """Returns the scaling that x would get if its own amax were the whole history."""

@@ -1,8 +1,11 @@
 """Matrix products that really are float32, whatever torch has been told elsewhere."""
 
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -54,15 +57,23 @@ def matmul_flags(device: torch.device, **flags: Any) -> Iterator[None]:
 
 def fp32_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """Returns a @ b, with autocast off and with no flag that would narrow a float32 product."""
-    kind = a.device.type
+    kind = "cpu" if a.is_cpu else a.device.type
     if kind == "mps":  # it has no flag that narrows a float32 product
         with torch.autocast(kind, enabled=False):
             return torch.matmul(a, b, out=out)
     with _flags:  # setting the flags takes longer than a small product
-        if FLAG_OWNERS[kind].fp32_precision in ("none", "ieee") and not torch.is_autocast_enabled(kind):
+        if FLAG_OWNERS[kind].fp32_precision in ("none", "ieee") and (
+            out is not None or not torch.is_autocast_enabled(kind)  # autocast leaves `out=` alone
+        ):
             return torch.matmul(a, b, out=out)
     with matmul_flags(a.device, fp32_precision="ieee"):
         return torch.matmul(a, b, out=out)
+
+
+def fp32_matmuls(products: Iterable[tuple[torch.Tensor, ...]]) -> None:
+    """Writes a @ b to `out` for each (out, a, b) of CPU matrices, in a loop that Python takes no part in."""
+    with matmul_flags(torch.device("cpu"), fp32_precision="ieee"):
+        deque(starmap(partial(torch.Tensor.addmm_, beta=0), products), maxlen=0)
 
 
 def bf16_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from ..common.errors import require_integer
 from ..formats import E5M2, FormatLike, get_format
 from ..hardware import GPU, get_gpu
-from .cast import require_float_tensor
+from .cast import require_float_tensor, resolve_seed
 from .contraction import Contraction, Factor, check_rotation
 from .custom import SchemeOrFunction, as_scheme
 from .delayed import DelayedScaler
@@ -98,8 +98,8 @@ def _as_stored(given: Input, x: torch.Tensor) -> Scheme | DelayedScaler:
 
 def _seed_pair(schemes: tuple[Scheme, Scheme], seed: int | None) -> list[int | None]:
     """Returns a different seed for each operand that rounds stochastically, and None for the others."""
-    if seed is None:
-        return [None, None]
+    if seed is None:  # drawn here, so that quantising an operand again gives the same bits
+        return [resolve_seed(scheme.rounding, None) for scheme in schemes]
     seed = require_integer("seed", seed, 0)
     if all(scheme.rounding != "stochastic" for scheme in schemes):
         raise ValueError("A seed has no effect unless an input's scheme has rounding='stochastic'.")

@@ -11,13 +11,13 @@ from ..kernels.layout import as_matrix
 from .fp32 import fp32_matmul
 
 SIZES = (16, 32, 64, 128, 256)
-CHUNK = 1 << 20  # about this many values are rotated at a time
+CPU_CHUNK, GPU_CHUNK = 1 << 20, 1 << 26  # about this many values are rotated at a time
 # The first 16 are fixed in Transformer Engine. The others are arbitrary, and the same in every process.
 SIGNS = "+++-+------+-+--" + "".join("+-"[byte % 2] for byte in hashlib.shake_128(b"hadamard").digest(240))
 
 
 @cache
-def _matrix(size: int, device: torch.device) -> torch.Tensor:
+def hadamard_matrix(size: int, device: torch.device) -> torch.Tensor:
     """Returns the orthogonal matrix diag(signs) · H / √size, where H is the Sylvester matrix."""
     sylvester: np.ndarray = np.ones((1, 1))
     while len(sylvester) < size:
@@ -45,10 +45,10 @@ def rotate(x: torch.Tensor, along_columns: bool, inverse: bool = False, size: in
     result = as_matrix(x).to(torch.float32, copy=True)
     # Working on rows of memory saves a transposed copy, and taking few at a time keeps temporaries small.
     stored, down = (result, along_columns) if result.is_contiguous() else (result.T, not along_columns)
-    rows_at_once = size * (1 + CHUNK // (size * stored.shape[1] + 1))
+    rows_at_once = size * (1 + (CPU_CHUNK if x.is_cpu else GPU_CHUNK) // (size * stored.shape[1] + 1))
     for rows in stored.split(rows_at_once):
         for start, stop, run in _stretches(rows.shape[0 if down else 1], size):
-            rotation = _matrix(run, x.device).T if inverse else _matrix(run, x.device)
+            rotation = hadamard_matrix(run, x.device).T if inverse else hadamard_matrix(run, x.device)
             if down:
                 runs = rows[start:stop].unflatten(0, ((stop - start) // run, run))
                 runs.copy_(fp32_matmul(rotation.T.expand(len(runs), run, run), runs))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,13 +23,6 @@ from .scale_function import scales_from_function
 from .scheme import Scheme
 from .stats import QuantizeStats, amax
 from .write_detector import WriteDetector
-
-
-class Summary(NamedTuple):
-    """What a run keeps of a cast. On a GPU both fields stay there, since reading them would wait for it."""
-
-    totals: Any  # `Totals`, as an array
-    largest_scale: Any
 
 
 @dataclass(repr=False, eq=False)
@@ -70,14 +63,14 @@ class Quantized(Displayed):
     def stats(self) -> QuantizeStats:
         return QuantizeStats.from_totals(kernels.Totals(*self.totals.tolist()), self.values.numel())
 
-    def _summary(self) -> Summary:
+    def _summary(self) -> Any:
+        """Returns what a run keeps of the cast: a row of its `Totals` and its largest scale."""
         totals, scales = self.totals, self.scales
         if self.scheme.row_scaled:  # the second level cannot be derived later from the tensor's amax
             scales = scales * self.tensor_scale
-        if not isinstance(totals, np.ndarray):
-            return Summary(totals, scales.max())
-        largest = scales.item() if scales.numel() == 1 else scales.numpy().max()
-        return Summary(totals.copy(), largest)  # a copy, since it is a view of every tile's totals
+        if isinstance(totals, np.ndarray):
+            return np.append(totals, scales.numpy().max())[None]
+        return torch.cat([totals, scales.max()[None].to(totals.device)])[None]
 
     @property
     def zero_points(self) -> torch.Tensor | None:
@@ -166,7 +159,7 @@ def _block_shape(scheme: Scheme, shape: torch.Size) -> tuple[int, int]:
     )
 
 
-def _choose_scales(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule) -> BlockScales:
+def choose_scales(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule) -> BlockScales:
     """Returns the scales of a scheme that needs more than each block's amax."""
     matrix, block = as_matrix(x), _block_shape(scheme, x.shape)
     if not x.numel():
@@ -177,7 +170,7 @@ def _choose_scales(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule) -> 
     if callable(scheme.scale):
         return scales_from_function(scheme.scale, matrix, block)
     if x.is_mps:
-        return _choose_scales(x.cpu(), scheme, rule).mapped(lambda scales: scales.to(x.device))
+        return choose_scales(x.cpu(), scheme, rule).mapped(lambda scales: scales.to(x.device))
     if scheme.scale_format:
         return choosing.nvfp4_scales(matrix, block[0], rule, scheme.grid, scheme.row_scaled)
     return choosing.scales_from_ranges(matrix, block, rule, scheme.grid, clips=scheme.scale == "mse")
@@ -203,17 +196,13 @@ def _narrow_float64(x: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     return narrow
 
 
-def quantize_by_rule(
-    x: torch.Tensor,
-    scheme: Scheme,
-    rule: kernels.ScaleRule,
-    seed: int | None,
-    encodes: torch.Tensor | None = None,
-) -> Quantized:
-    """Returns x quantised under the scheme, with scales from `rule`, which may differ from the scheme's own.
+def rule_for(dtype: torch.dtype, scheme: Scheme, rule: kernels.ScaleRule) -> kernels.ScaleRule:
+    """Returns the rule for this input dtype, whose largest value caps Transformer Engine's block scales."""
+    return rule._replace(encode_limit=BF16.max) if dtype == torch.bfloat16 and scheme.block else rule
 
-    On the CPU, `encodes` receives the encode scales.
-    """
+
+def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
+    """Returns x quantised under the scheme, with scales from `rule`, which may differ from its own."""
     x = require_float_tensor(x)
     if x.requires_grad:
         x = x.detach()
@@ -221,16 +210,14 @@ def quantize_by_rule(
         require_memory(f"Quantising {x.numel():,} values", 12 * x.numel(), x.device)
     if x.dtype == torch.float64:
         x = _narrow_float64(x, scheme)
-    elif x.dtype == torch.bfloat16 and scheme.block is not None:
-        # Transformer Engine's block scaling caps a scale at the largest value of the input's dtype.
-        rule = rule._replace(encode_limit=BF16.max)
+    rule = rule_for(x.dtype, scheme, rule)
     if scheme.hadamard:
         x = cast(rotate(x, scheme.rotates_columns, size=scheme.hadamard_size), BF16)
     seed = resolve_seed(scheme.rounding, seed)
 
     def run(x: torch.Tensor) -> tuple[Any, ...]:
-        chosen = _choose_scales(x, scheme, rule) if scheme.chooses_scales_first else None
-        results = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed, encodes, chosen)
+        chosen = choose_scales(x, scheme, rule) if scheme.chooses_scales_first else None
+        results = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed, chosen)
         return *results, chosen
 
     name = "cast" if scheme.scale == 1 else "quantize"

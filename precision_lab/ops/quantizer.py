@@ -24,6 +24,9 @@ class Quantizer(Protocol):
         """The format and the blocks, which decide the kernels that can multiply the operand."""
 
     @property
+    def rule(self) -> ScaleRule: ...
+
+    @property
     def has_state(self) -> bool:
         """Whether a run keeps a history for each tensor that this quantises."""
 

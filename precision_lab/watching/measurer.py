@@ -11,9 +11,8 @@ from ..formats import FP16
 from ..kernels.mps import in_float64
 from ..models.layers import Layers
 from ..models.plan import Plan
-from ..models.records import CastRecord, merged, row_of
-from ..models.site_call import rounded
-from ..ops.cast import cast
+from ..models.records import CastRecord, CastSize, Records, merged, row_of
+from ..ops.cast import cast, rounded
 from ..ops.contraction import Factor
 from ..ops.custom import Custom
 from ..ops.delayed import Delayed, DelayedScaler
@@ -106,7 +105,7 @@ class Measurer:
     def begin(self, step: int, is_sample: bool) -> None:
         self._step, self._is_sample = step, is_sample
         self._amaxes: dict[LayerTensor, list[Any]] = {}  # each tensor's amaxes. On a GPU they wait there.
-        self._entries: list[CastRecord] = []
+        self._entries = Records(math.inf)
         self._row_errors: dict[CastKey, torch.Tensor] = {}
         self._flushed_by_fp16: list[torch.Tensor] = []
 
@@ -173,7 +172,11 @@ class Measurer:
         held = recipe.param_dtype if tensor == "weight" else recipe.output_dtype
         given = x if quantizer.scheme.format == held else rounded(x, held)
         factor = _factor(quantizer, given, self.scalers_of((layer, tensor)).get(name), layer)
-        self._entries.append(CastRecord.of(key, len(x), factor))
+        size, labels = (
+            CastSize.of(factor.scheme, len(x), x.numel()),
+            self._entries.labels((name,), layer, tensor),
+        )
+        self._entries.add(0, labels, size, factor.quantized._summary())
         error = factor.quantized.stats.rel_error
         if tensor != "weight":
             sums = in_float64(_squared_row_errors(given, factor.quantized.restored)).cpu()
@@ -198,7 +201,12 @@ class Measurer:
                 amaxes[layer_tensor] = max(finite)
         flushed, nonzero = sum(self._flushed_by_fp16, torch.zeros(2, device="cpu")).tolist()
         row_errors = {key: sums.tolist() for key, sums in self._row_errors.items()}
-        return StepSummary(amaxes, merged(self._entries), row_errors, (flushed, nonzero))
+        return StepSummary(
+            amaxes,
+            [entry._replace(key=entry.key[1:]) for entry in self._entries.read()],
+            row_errors,
+            (flushed, nonzero),
+        )
 
     def end(self, ranks: list[StepSummary]) -> tuple[dict[LayerTensor, float], list[dict[str, Any]]]:
         """Returns the step's amaxes and casts over all the ranks, and updates the delayed scales."""

@@ -98,7 +98,7 @@ class ComparisonView(View):
 
     def _badge(self, text: str) -> str:
         run = self._comparison.runs[self["recipe"]]
-        backends = dict.fromkeys(entry.key[-1] for entry in run.entries)
+        backends = run.entries.backends()
         return f"{text} · {' + '.join(backends)} · {run.device}"
 
     # Causes

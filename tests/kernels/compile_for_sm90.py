@@ -5,7 +5,6 @@ The CPU driver computes the results, so that every use takes the turns that it w
 """
 
 import json
-import math
 import re
 import subprocess
 import sys
@@ -22,7 +21,6 @@ from triton.backends.compiler import GPUTarget
 
 import precision_lab as lab
 from precision_lab import kernels
-from precision_lab.kernels import weights
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -145,7 +143,6 @@ def the_rest():
 
 triton.JITFunction.run = compile_only
 kernels.drivers.driver_for = BothDrivers
-weights.SMALLEST_WEIGHT = math.inf  # only the CPU keeps a weight's scales
 uses = {}
 for use in (
     lesson_8,

@@ -1,11 +1,10 @@
 """A CUDA card's rules and missing kernels, on the CPU.
 
-torch's Python wrappers and meta checks run. The other rules are those of its ScaledBlas.cpp and
-GroupedBlas.cpp. Operands are read from memory by the offsets that cuBLAS documents.
+torch's Python wrappers and meta checks run. The other rules are those of its ScaledBlas.cpp.
+Operands are read from memory by the offsets that cuBLAS documents.
 """
 
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,12 +12,13 @@ import numpy as np
 import torch
 from stand_ins.adders import Adder
 from stand_ins.attention_kernels import AttentionKernels, attention_stand_in
+from stand_ins.operand_kernels import Driver
 from torch.nn.functional import ScalingType, SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from precision_lab.backends import device
-from precision_lab.backends.torch_cuda import grouped
+from precision_lab.kernels import drivers
 from precision_lab.ops import fp32
 
 aten, FLAGS = torch.ops.aten, torch.backends.cuda.matmul
@@ -103,7 +103,7 @@ class StandIn(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.capability, self.adder = [], (9, 0), Adder()
-        self.attention = AttentionKernels()
+        self.attention, self.triton = AttentionKernels(), Driver()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, kernel = kwargs or {}, getattr(self, op.overloadpacket.__name__.strip("_") + "_kernel", None)
@@ -187,55 +187,15 @@ class StandIn(TorchDispatchMode):
             out
         )
 
-    def _groups(self, given, a, b):
-        """Each group's operands, and a function that joins their results."""
-        offsets, a, b = given["offs"], numbers(a), numbers(b.mT)
-        assert offsets.dtype == torch.int32 and self.capability[0] in (9, 10) and len(offsets) < 1024
-        ranges = [slice(*ends) for ends in pairwise([0, *offsets.tolist()])]
-        if b.ndim == 3:
-            assert len(b) == len(ranges) and offsets[-1] == len(a)
-            return [(a[rows], matrix) for rows, matrix in zip(ranges, b, strict=True)], np.concatenate
-        assert all(k.stop > k.start and k.stop % 16 == 0 for k in ranges) and offsets[-1] == a.shape[1]
-        return [(a[:, k], b[:, k]) for k in ranges], np.stack
-
-    def grouped_mm_kernel(self, op, given, a, b):
-        on_meta(op, a, b, given["offs"])
-        groups, join = self._groups(given, a, b)
-        return torch.tensor(join([self.adder("bf16", x, y) for x, y in groups])).bfloat16()
-
-    def scaled_grouped_mm_v2_kernel(self, op, given, a, b):
-        self._check_recipe(given, a, b)
-        scaling = given["recipe_a"][0]
-        assert given["out_dtype"] == torch.bfloat16 and a.is_contiguous() and b.mT.is_contiguous()
-        assert (scaling, self.capability) in [(ROW, (9, 0)), (BY_16, (10, 0)), (BY_32, (10, 0))]
-        if a.dtype == FP4:
-            assert given["scale_a"][0].dim() == given["scale_b"][0].dim() == 2
-        else:  # only the first version of the op has a meta check, which knows no FP4
-            on_meta(
-                aten._scaled_grouped_mm.default, a, b, *given["scale_a"], *given["scale_b"], given["offs"]
-            )
-        groups, join = self._groups(given, a, b)
-        shares = []
-        for side, matrices in zip(("scale_a", "scale_b"), zip(*groups, strict=True), strict=True):
-            first, *others = map(memory, given[side])
-            sizes = [len(x) if scaling == ROW else swizzled_size(scaling, *x.shape) for x in matrices]
-            assert sum(sizes) == len(first) and all(len(level) == len(groups) for level in others)
-            shares.append(zip(np.split(first, np.cumsum(sizes)[:-1]), *others, strict=True))
-        results = [
-            self._scaled(given, *operands, *scales, (a.dtype, b.dtype))
-            for operands, *scales in zip(groups, *shares, strict=True)
-        ]
-        return torch.tensor(join(results)).bfloat16()
-
 
 @contextmanager
 def cuda_stand_in():
-    mode = StandIn()
+    mode, load = StandIn(), drivers.load
     with (
         mock.patch.object(device, "on_cuda", lambda x: True),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: mode.capability),
         mock.patch.object(torch.version, "cuda", "13.0"),
-        mock.patch.object(grouped, "_has_block_kernels", lambda: True),  # as in torch's CUDA wheels
+        mock.patch.object(drivers, "load", lambda name: mode.triton if name in Driver.NAMES else load(name)),
         mock.patch.dict(fp32.FLAG_OWNERS, cpu=FLAGS),
         attention_stand_in(mode.attention),
         mode,

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # it lists torch's functions on import, which must not be the patched ones
+from stand_ins import operand_kernels
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -201,7 +202,10 @@ class Driver:
     """Either driver takes only its own device's tensors. The CPU's loops stand in for Triton's."""
 
     def __init__(self, load, gpu, name):
-        self._module, self._gpu = load(name.replace("gpu.", "cpu.")), gpu
+        self._gpu = gpu
+        self._module = (
+            operand_kernels if name in operand_kernels.Driver.NAMES else load(name.replace("gpu.", "cpu."))
+        )
         self._device = indexed("cuda") if name.startswith("gpu.") else CPU
 
     def __getattr__(self, kernel):

@@ -23,16 +23,20 @@ class Packed(NamedTuple):
     swizzles: list[SwizzleType]
 
 
+def is_stored_as_it_is(factor: Factor) -> bool:
+    """Returns whether the factor's own tensor gives its elements when torch converts it to their dtype."""
+    x, scheme = factor.tensor, factor.scheme
+    if scheme.scale != 1 or scheme.hadamard:
+        return False
+    if x.dtype == scheme.format.dtype and (scheme.format == E4M3 or not scheme.saturate):
+        return True
+    is_torchs_cast = scheme.rounding == "nearest_even" and not scheme.saturate
+    return bool(is_torchs_cast and scheme.format.dtype and scheme.format.bits > 8 and x.itemsize <= 4)
+
+
 def stored_elements(factor: Factor) -> torch.Tensor:
     """Returns a tensor that gives the factor's elements when it is converted to the format's dtype."""
-    x, scheme = factor.tensor, factor.scheme
-    if scheme.scale == 1 and not scheme.hadamard:
-        if x.dtype == scheme.format.dtype and (scheme.format == E4M3 or not scheme.saturate):
-            return x
-        is_torchs_cast = scheme.rounding == "nearest_even" and not scheme.saturate
-        if is_torchs_cast and scheme.format.dtype and scheme.format.bits > 8 and x.itemsize <= 4:
-            return x
-    return factor.quantized.compact_elements
+    return factor.tensor if is_stored_as_it_is(factor) else factor.quantized.compact_elements
 
 
 def _padded(x: torch.Tensor, multiple: int, dtype: torch.dtype) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """`torch.mm`, for operands of 16 bits or more."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from ...ops.fp32 import matmul_flags
 from ..device import require_capability, split_accumulator
 from .packing import stored_elements
 
+FULL_SUMS = {"allow_bf16_reduced_precision_reduction": False}
 Kernel = tuple[str, Callable[[], torch.Tensor]]  # a description, and a function that gives a @ b without c
 
 
@@ -25,29 +28,35 @@ def _matmul(a: torch.Tensor, b: torch.Tensor, out: torch.dtype) -> torch.Tensor:
     return torch.bmm(a, b, out_dtype=out).unflatten(0, batch)
 
 
-def plain_kernel(contraction: Contraction, out: torch.dtype) -> Kernel:
-    """Returns the kernel for two operands of one format, or raises `Unsupported`.
+def matmul_under(flags: dict[str, Any], out: torch.dtype, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    with matmul_flags(a.device, **flags):
+        return _matmul(a, b, out)
 
-    Its result has the dtype `out` if that is the operands' own, and otherwise the accumulator's.
+
+def plain_flags(contraction: Contraction, out: torch.dtype) -> tuple[str, dict[str, Any], torch.dtype]:
+    """Returns the description, torch's flags and the result's dtype for two operands of one format.
+
+    That dtype is `out` if it is the operands' own, and otherwise the accumulator's. It may raise `Unsupported`.
     """
-    device = contraction.device
     format, other = (scheme.format for scheme in contraction.schemes)
     if format != other or format not in (FP32, TF32, BF16, FP16):
         raise Unsupported(f"torch has no kernel for {format} × {other}")
-    require_capability(device, (8, 0) if format in (BF16, TF32) else (5, 3), format.name)
-    flags: dict[str, object]
+    require_capability(contraction.device, (8, 0) if format in (BF16, TF32) else (5, 3), format.name)
+    flags: dict[str, Any]
     if format in (FP32, TF32):
         flags = {"fp32_precision": "tf32" if format == TF32 else "ieee"}
     else:  # by default cuBLAS may add partial sums in the narrow type
         flags = {f"allow_{'bf16' if format == BF16 else 'fp16'}_reduced_precision_reduction": False}
         flags["allow_fp16_accumulation"] = contraction.accumulate == FP16
     split_accumulator(contraction, (False,))  # refuses a `gpu` or `promote_every` that does not fit
-    a, b = (stored_elements(factor).to(format.dtype or torch.float32) for factor in contraction.factors)
     if out != format.dtype:
         out = torch.float16 if contraction.accumulate == FP16 else torch.float32
+    return f"torch.mm on {format} with {', '.join(f'{k}={v}' for k, v in flags.items())}", flags, out
 
-    def run() -> torch.Tensor:
-        with matmul_flags(device, **flags):
-            return _matmul(a, b.mT, out)
 
-    return f"torch.mm on {format} with {', '.join(f'{k}={v}' for k, v in flags.items())}", run
+def plain_kernel(contraction: Contraction, out: torch.dtype) -> Kernel:
+    """Returns the kernel that `plain_flags` describes."""
+    description, flags, out = plain_flags(contraction, out)
+    dtype = contraction.left.scheme.format.dtype or torch.float32
+    a, b = (stored_elements(factor).to(dtype) for factor in contraction.factors)
+    return description, partial(matmul_under, flags, out, a, b.mT)

@@ -1,7 +1,5 @@
 """A contraction on the torch kernel that suits its operands."""
 
-from collections.abc import Callable
-
 import torch
 
 from ...common.errors import Unsupported
@@ -12,34 +10,37 @@ from .plain import plain_kernel
 from .scaled import scaled_kernel
 
 
-def _first_run(run: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """Returns `run()`, or raises `Unsupported` for a kernel that this build of torch or cuBLAS lacks.
+def missing_kernel(error: RuntimeError) -> Unsupported | None:
+    """Returns the refusal that an error amounts to, if this build of torch or cuBLAS lacks the kernel.
 
     That shows only when the kernel is called.
     """
-    try:
-        return run()
-    except RuntimeError as error:
-        if isinstance(error, NotImplementedError) or "CUBLAS_STATUS_NOT_SUPPORTED" in str(error):
-            raise Unsupported(f"torch says: {str(error).splitlines()[0].rstrip('.')}") from None
-        raise
+    if isinstance(error, NotImplementedError) or "CUBLAS_STATUS_NOT_SUPPORTED" in str(error):
+        return Unsupported(f"torch says: {str(error).splitlines()[0].rstrip('.')}")
+    return None
+
+
+def require_torch_kernels(contraction: Contraction) -> None:
+    """Raises `Unsupported` unless the factors are on an NVIDIA card, and torch has their accumulator."""
+    for factor in contraction.factors:
+        require_cuda(factor.tensor)
+    formats = {scheme.format for scheme in contraction.schemes}
+    is_fp16 = is_unquantised(contraction.schemes) and formats == {contraction.accumulate} == {FP16}
+    if contraction.accumulate != FP32 and not (is_fp16 and contraction.addend is None):
+        raise Unsupported("torch's only narrow accumulator is fp16, for fp16 inputs and no c")
 
 
 def torch_product(contraction: Contraction) -> Computed:
     """Returns the product from a real kernel, or raises `Unsupported`."""
-    for factor in contraction.factors:
-        require_cuda(factor.tensor)
-    addend, formats = contraction.addend, {scheme.format for scheme in contraction.schemes}
-    if contraction.accumulate != FP32 and not (
-        is_unquantised(contraction.schemes)
-        and formats == {contraction.accumulate} == {FP16}
-        and addend is None
-    ):
-        raise Unsupported("torch's only narrow accumulator is fp16, for fp16 inputs and no c")
+    require_torch_kernels(contraction)
+    addend = contraction.addend
     make_kernel = plain_kernel if is_unquantised(contraction.schemes) else scaled_kernel
     dtype = result_dtype(contraction)
     kernel, run = make_kernel(contraction, dtype if addend is None else torch.float32)
-    total = _first_run(run)
+    try:
+        total = run()
+    except RuntimeError as error:
+        raise missing_kernel(error) or error from None
     if total.dtype == dtype != torch.float32:  # the kernel has rounded it
 
         def accumulator() -> torch.Tensor:

@@ -70,7 +70,7 @@ def accumulates_fast(contraction: Contraction, scaling: ScalingType) -> bool:
     return not split_accumulator(contraction, (True, False) if scaling in UNBLOCKED else (True,))
 
 
-def _has_row_wise_kernel(contraction: Contraction, out: torch.dtype) -> bool:
+def has_row_wise_kernel(contraction: Contraction, out: torch.dtype) -> bool:
     """Returns whether a kernel on this card applies a scale for each row and gives this dtype.
 
     cuBLAS has one for Hopper. Elsewhere torch has its own, which gives no float32.
@@ -104,6 +104,10 @@ def _scaled_mm(a: Packed, b: Packed, out: torch.dtype, fast: bool) -> torch.Tens
     return functional.scaled_mm(a.elements, b.elements.T, *scales, output_dtype=out, use_fast_accum=fast)
 
 
+def describe(scalings: list[ScalingType], fast: bool) -> str:
+    return f"scaled_mm, {' × '.join(scaling.name for scaling in scalings)}, with use_fast_accum={fast}"
+
+
 def scaled_kernel(contraction: Contraction, out: torch.dtype) -> Kernel:
     """Returns the kernel for two FP8 or FP4 operands, or raises `Unsupported`.
 
@@ -114,7 +118,7 @@ def scaled_kernel(contraction: Contraction, out: torch.dtype) -> Kernel:
     is_mxfp4 = scaling == ScalingType.BlockWise1x32 and contraction.left.scheme.format == E2M1
     if is_mxfp4 and out != torch.bfloat16:
         raise Unsupported("torch's MXFP4 kernel gives only a bf16 result, and adds no c or bias")
-    scales_afterwards = scaling == ScalingType.RowWise and not _has_row_wise_kernel(contraction, out)
+    scales_afterwards = scaling == ScalingType.RowWise and not has_row_wise_kernel(contraction, out)
     pairs, shape = _pairs(contraction, None if scales_afterwards else scaling), contraction.shape
     rows = math.prod(shape[:-1]) // len(pairs)
     dtype = torch.float32 if scales_afterwards else out
@@ -127,6 +131,5 @@ def scaled_kernel(contraction: Contraction, out: torch.dtype) -> Kernel:
             return total * (row_scales(left) * row_scales(right).mT)
         return total
 
-    scalings = " × ".join(packed.scalings[0].name for packed in pairs[0])
     afterwards = ", and the rows' scales afterwards" if scales_afterwards else ""
-    return f"scaled_mm, {scalings}, with use_fast_accum={fast}{afterwards}", run
+    return describe([packed.scalings[0] for packed in pairs[0]], fast) + afterwards, run

@@ -6,37 +6,18 @@ import numpy as np
 import torch
 from numba import prange
 
-from ..arithmetic import FIXED, GIVEN, TWO_LEVEL, Grid, ScaleRule
+from ..arithmetic import DELAYED, FIXED, GIVEN, STOCHASTIC, TWO_LEVEL, Grid, ScaleRule
+from ..jobs import AMAX, NO_KEYS, SCALE, TOTALS, Stack
 from ..layout import BlockScales, Layout, Pair
 from .bound import arithmetic
 from .memory import Memory, advanced, memory, noise_from, read, scale_memory
 from .rounding import RowAddresses, round_row, scale_address
-from .simd import (
-    LANES,
-    lane_max,
-    lanes,
-    load,
-    pair_max,
-    pointer,
-    store,
-)
-from .tally import RUN, TILE, TOTALS, tally_run
-from .threads import ceil_div, inline, parallel, serial, share
+from .simd import LANES, lane_max, lane_numbers, lanes, load, maximum, pair_max, pointer, store, where
+from .stacks import NO_INPUTS, Addresses, aligned, block_of, history_scale, is_known, matrix_at
+from .tally import RUN, TILE, tally_run
+from .threads import ceil_div, inline, parallel, serial, share, tasks_for
 
 COLUMN_ROWS = 64  # a block that is a whole column counts as long from this many rows
-
-
-class Outputs(NamedTuple):
-    """The addresses that `quantize` writes to."""
-
-    values: int
-    decodes: int  # this and the next four are from `scale_memory`, and are inputs under the rule GIVEN
-    encodes: int
-    zero_points: int
-    outers: int
-    outer: float
-    elements: int
-    element_size: int
 
 
 @inline
@@ -103,36 +84,50 @@ def _spans_columns(layout: Layout, block: Pair) -> bool:
 
 
 @serial
-def _column_amax_share(task: int, tasks: int, amaxes: Any, x: Memory, layout: Layout) -> None:
-    rows = share(task, tasks, layout.rows)
-    _block_amaxes(amaxes[task], x, layout.columns, (layout.rows, 1), rows, (0, layout.columns))
+def _column_amax_share(task: int, tasks: int, amaxes: Any, x: Memory, rows: int, columns: int) -> None:
+    _block_amaxes(amaxes[task], x, columns, (rows, 1), share(task, tasks, rows), (0, columns))
+
+
+class _Matrix(NamedTuple):
+    """One matrix of a stack, and how it is cut up. `prange` passes it as a plain, flat tuple."""
+
+    rows: int  # these four are a `Layout`
+    columns: int
+    row_step: int
+    column_step: int
+    block_rows: int
+    block_columns: int
+    tile_rows: int
+    tile_columns: int
+    key_low: int
+    key_high: int
+    shared: float  # what `derive_scales` needs of the whole matrix
+    outer: float  # a second level that was chosen beforehand, or 1
 
 
 @serial
 def _quantize_share(
     task: int,
     tasks: int,
-    x: Memory,
-    outputs: Outputs,
-    layout: Layout,
-    block: Pair,
-    tile: Pair,
-    tensor_amax: float,
+    addresses: tuple[int, ...],
+    cut: tuple[Any, ...],
     known_amaxes: Any,
     rule: ScaleRule,
     grid: Grid,
     scale_grid: Grid,
-    key: Pair,
     totals: Any,
 ) -> None:
     """Quantises one task's share of the tiles, and fills each tile's row of `totals`."""
-    elements = outputs.elements, outputs.element_size
+    at, matrix = Addresses(*addresses), _Matrix(*cut)
+    x, layout, key = (at.x, at.itemsize), Layout(*matrix[:4]), (matrix.key_low, matrix.key_high)
+    block, tile = (matrix.block_rows, matrix.block_columns), (matrix.tile_rows, matrix.tile_columns)
     one_block = block[0] == layout.rows and block[1] == layout.columns
     tiles_across, blocks_across = ceil_div(layout.columns, tile[1]), ceil_div(layout.columns, block[1])
-    encodes = np.empty(
-        ceil_div(tile[0], block[0]) * ceil_div(tile[1], block[1]) + min(tile[1], TILE) + LANES, np.float32
-    )
-    outer = arithmetic.outer_scale(lanes(np.float32, tensor_amax), rule, grid) * outputs.outer
+    most_blocks = ceil_div(tile[0], block[0]) * ceil_div(tile[1], block[1]) + min(tile[1], TILE) + LANES
+    encodes, decodes = np.empty(most_blocks, np.float32), np.empty(most_blocks, np.float32)
+    # What nobody keeps goes here until it has been tallied, and never leaves the cache.
+    unkept = np.empty((2, RUN + tile[1] + 2 * LANES), np.float32)
+    outer = arithmetic.outer_scale(lanes(np.float32, matrix.shared), rule, grid) * matrix.outer
 
     first_tile, last_tile = share(task, tasks, len(totals))
     for t in range(first_tile, last_tile):
@@ -140,44 +135,53 @@ def _quantize_share(
         bottom, right = min(top + tile[0], layout.rows), min(left + tile[1], layout.columns)
         # A tile is whole rows or one band of blocks, so its scales are consecutive.
         first = top // block[0] * blocks_across + left // block[1]
-        tile_encodes = np.int64(encodes.ctypes.data)
+        tile_encodes, tile_decodes = np.int64(encodes.ctypes.data), np.int64(decodes.ctypes.data)
+        unkept_values, unkept_elements = aligned(unkept[0]), aligned(unkept[1])
         if rule.kind == GIVEN:
-            blocks, tile_encodes = 0, scale_address(outputs.encodes, first)
+            blocks = 0
+            tile_encodes, tile_decodes = scale_address(at.encodes, first), scale_address(at.decodes, first)
         elif len(known_amaxes):
             blocks = 1 if one_block else right - left
             for b in range(blocks):
                 encodes[b] = known_amaxes[first + b]
         else:
             blocks = _block_amaxes(encodes, x, layout.columns, block, (top, bottom), (left, right))
+        largest = lanes(np.float32, 0.0)
         for b in range(0, blocks, LANES):
             encode, decode = arithmetic.derive_scales(
-                load(encodes, b, blocks - b), tensor_amax, rule, grid, scale_grid
+                load(encodes, b, blocks - b), matrix.shared, rule, grid, scale_grid
             )
             store(encodes, b, LANES, encode)
-            store(pointer(outputs.decodes, np.float32), first + b, blocks - b, decode)
-            if outputs.encodes:
-                store(pointer(outputs.encodes, np.float32), first + b, blocks - b, encode)
+            store(decodes, b, LANES, decode)
+            largest = maximum(where(lane_numbers() < blocks - b, decode, 0.0), largest)
+            if at.decodes:
+                store(pointer(at.decodes, np.float32), first + b, blocks - b, decode)
+            if at.encodes:
+                store(pointer(at.encodes, np.float32), first + b, blocks - b, encode)
+        totals[t, SCALE] = lane_max(largest)
 
         span, tallied = right - left if one_block else block[1], top * layout.columns + left
         for row in range(top, bottom):
             b, offset = (row - top) // block[0] * blocks_across, row * layout.columns
-            addresses = RowAddresses(
+            values = at.values or unkept_values - 4 * tallied
+            elements = at.elements or unkept_elements - at.element_size * tallied, at.element_size
+            run = RowAddresses(
                 advanced(x, offset + left),
                 right - left,
                 tile_encodes + 4 * b,
-                scale_address(outputs.decodes, first + b),
-                scale_address(outputs.zero_points, first + b),
-                scale_address(outputs.outers, first + b),
+                tile_decodes + 4 * b,
+                scale_address(at.zero_points, first + b),
+                scale_address(at.outers, first + b),
                 span,
-                outputs.values + 4 * (offset + left),
+                values + 4 * (offset + left),
                 advanced(elements, offset + left),
             )
-            round_row(addresses, outer, grid, noise_from(layout, row, left, key))
+            round_row(run, outer, grid, noise_from(layout, row, left, key))
             # Tally while the results are still in cache: a loop of its own runs faster than one long chain.
             done = offset + right
             if done - tallied >= RUN or right - left < layout.columns or row == bottom - 1:
                 for start in range(tallied, done, 2 * RUN):
-                    tally_run(totals[t], x, elements, outputs.values, start, min(start + 2 * RUN, done), grid)
+                    tally_run(totals[t], x, elements, values, start, min(start + 2 * RUN, done), grid)
                 tallied = offset + layout.columns + left
 
 
@@ -200,82 +204,78 @@ def _tile_shape(layout: Layout, block: Pair) -> Pair:
     return block[0] * max(1, TILE // (block[0] * layout.columns)), layout.columns
 
 
+@inline
+def _layout_and_block(stack: Stack, rows: int, grid: Grid) -> tuple[Layout, Pair]:
+    """Returns how a matrix of the stack is read. With one block, it is read as one long row."""
+    columns, block = stack.columns, block_of(stack, rows)
+    draws_by_columns = stack.is_transposed and grid.rounding == STOCHASTIC
+    if block == (rows, columns) and not draws_by_columns:
+        return Layout(1, rows * columns, rows * columns, 1), (1, rows * columns)
+    return Layout(rows, columns, 1, rows) if stack.is_transposed else Layout(rows, columns, columns, 1), block
+
+
+@serial
+def _add_tiles(totals: Any, tiles: Any) -> None:
+    for tile in tiles:
+        for k in range(TOTALS):
+            totals[k] = totals[k] + tile[k] if k < AMAX else max(totals[k], tile[k])
+
+
 @parallel
-def _quantize(
-    tasks: int,
-    x: Memory,
-    outputs: Outputs,
-    layout: Layout,
-    block: Pair,
+def quantize_stack(
+    most_tasks: int,
+    addresses: tuple[int, ...],
+    outer: float,
+    keys: Any,
+    stack: Stack,
     rule: ScaleRule,
     grid: Grid,
     scale_grid: Grid,
-    key: Pair,
-) -> Any:
-    size, amax = layout.rows * layout.columns, 0.0
-    if rule.kind == TWO_LEVEL or (rule.kind not in (FIXED, GIVEN) and block[0] * block[1] == size):
+) -> None:
+    """Quantises each matrix that has tokens and whose scales are not known. `addresses` are `Addresses`."""
+    whole = Addresses(*addresses)
+    for number in range(stack.matrices):
+        rows, at = matrix_at(whole, stack, number)
+        shared = history_scale(whole, number)
+        if not rows or is_known(at, shared):
+            continue
+        layout, block = _layout_and_block(stack, rows, grid)
+        own, x, size, amax = at[:], (at.x, at.itemsize), rows * stack.columns, 0.0
+        tasks, one_block = tasks_for(size, most_tasks), block[0] * block[1] == size
+        if rule.kind == TWO_LEVEL or (one_block and rule.kind not in (FIXED, GIVEN) and not shared):
+            if tasks == 1:
+                amax = _amax_share(np.int64(0), tasks, x, size)
+            else:
+                amaxes = np.zeros(tasks)
+                for task in prange(tasks):
+                    amaxes[task] = _amax_share(np.int64(task), tasks, x, size)
+                for found in amaxes:
+                    amax = max(amax, found)
+
+        # The amaxes of blocks that span several tiles. It is empty if each tile finds its own.
+        known_amaxes = np.full(int(one_block), amax, np.float32)
+        if _spans_columns(layout, block) and rule.kind != GIVEN:
+            task_amaxes = np.zeros((tasks, layout.columns + LANES), np.float32)
+            if tasks == 1:
+                _column_amax_share(np.int64(0), tasks, task_amaxes, x, rows, stack.columns)
+            else:
+                for task in prange(tasks):
+                    _column_amax_share(np.int64(task), tasks, task_amaxes, x, rows, stack.columns)
+            for other in range(1, tasks):
+                for column in range(layout.columns):
+                    task_amaxes[0, column] = max(task_amaxes[0, column], task_amaxes[other, column])
+            known_amaxes = task_amaxes[0]
+
+        tile, key = _tile_shape(layout, block), keys[number % len(keys)]
+        shared = shared if rule.kind == DELAYED else amax
+        cut = layout[:] + block + tile + (np.int64(key[0]), np.int64(key[1]), shared, outer)
+        tiles = np.zeros((ceil_div(layout.rows, tile[0]) * ceil_div(layout.columns, tile[1]), TOTALS))
         if tasks == 1:
-            amax = _amax_share(np.int64(0), tasks, x, size)
+            _quantize_share(np.int64(0), tasks, own, cut, known_amaxes, rule, grid, scale_grid, tiles)
         else:
             for task in prange(tasks):
-                amax = max(amax, _amax_share(np.int64(task), tasks, x, size))
-
-    # The amaxes of blocks that span several tiles. It is empty if each tile finds its own.
-    known_amaxes = np.full(int(block[0] * block[1] == size), amax, np.float32)
-    if _spans_columns(layout, block) and rule.kind != GIVEN:
-        task_amaxes = np.zeros((tasks, layout.columns + LANES), np.float32)
-        if tasks == 1:
-            _column_amax_share(np.int64(0), tasks, task_amaxes, x, layout)
-        else:
-            for task in prange(tasks):
-                _column_amax_share(np.int64(task), tasks, task_amaxes, x, layout)
-        for other in range(1, tasks):
-            for column in range(layout.columns):
-                task_amaxes[0, column] = max(task_amaxes[0, column], task_amaxes[other, column])
-        known_amaxes = task_amaxes[0]
-
-    tile = _tile_shape(layout, block)
-    totals = np.zeros((ceil_div(layout.rows, tile[0]) * ceil_div(layout.columns, tile[1]), TOTALS))
-    if tasks == 1:
-        _quantize_share(
-            np.int64(0),
-            tasks,
-            x,
-            outputs,
-            layout,
-            block,
-            tile,
-            amax,
-            known_amaxes,
-            rule,
-            grid,
-            scale_grid,
-            key,
-            totals,
-        )
-    else:
-        for task in prange(tasks):
-            _quantize_share(
-                np.int64(task),
-                tasks,
-                x,
-                outputs,
-                layout,
-                block,
-                tile,
-                amax,
-                known_amaxes,
-                rule,
-                grid,
-                scale_grid,
-                key,
-                totals,
-            )
-    for t in range(1, len(totals)):
-        for k in range(TOTALS - 1):
-            totals[0, k] += totals[t, k]
-        totals[0, -1] = max(totals[0, -1], totals[t, -1])
-    return totals[0]
+                _quantize_share(np.int64(task), tasks, own, cut, known_amaxes, rule, grid, scale_grid, tiles)
+        _add_tiles(pointer(at.totals, np.float64), tiles)
 
 
 def quantize(
@@ -291,7 +291,10 @@ def quantize(
     key: Pair,
 ) -> Any:
     """Returns `Totals` as an array, after filling the values, the elements and the scales."""
-    outputs = Outputs(values.data_ptr(), *scale_memory(scales), *memory(elements))
-    return _quantize(
-        layout.rows * layout.columns, memory(x), outputs, layout, block, rule, grid, scale_grid, key
-    )
+    totals, (*scale_addresses, outer) = np.zeros(TOTALS), scale_memory(scales)
+    results = values.data_ptr(), *memory(elements), totals.ctypes.data
+    addresses = *memory(x), *results, *NO_INPUTS, *scale_addresses, 0
+    stack = Stack(layout.rows, layout.columns, 1, False, layout.column_step != 1, *block)
+    keys = NO_KEYS if key == (0, 0) else np.array([key], np.int32)
+    quantize_stack(layout.rows * layout.columns, addresses, outer, keys, stack, rule, grid, scale_grid)
+    return totals[:SCALE]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..arithmetic import Grid
+from ..jobs import SCALE
 from .bound import arithmetic
 from .memory import Memory, memory, read
 from .simd import (
@@ -22,7 +23,6 @@ from .threads import compiled, inline, serial
 TILE = 1 << 14  # elements; a tile is read twice and should still be in cache the second time
 RUN = 1 << 11  # about this many elements are summed in float32 before the sum moves to float64
 MOST_VECTORS = 2 * RUN // LANES
-TOTALS = 11  # the fields of `kernels.Totals`
 
 
 @inline
@@ -102,7 +102,7 @@ def tally_run(
 
 @compiled
 def _measure(x: Memory, elements: Memory, values: int, size: int, grid: Grid) -> Any:
-    totals = np.zeros(TOTALS)
+    totals = np.zeros(SCALE)
     for start in range(0, size, RUN):
         tally_run(totals, x, elements, values, start, min(start + RUN, size), grid)
     return totals

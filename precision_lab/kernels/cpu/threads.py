@@ -36,6 +36,12 @@ def share(task: int, tasks: int, total: int) -> tuple[int, int]:
 
 
 @inline
+def tasks_for(work: int, most: int) -> int:
+    """Returns how many tasks one matrix of a stack is worth, given the number for the whole stack."""
+    return max(min(work // MIN_WORK_PER_THREAD, most), 1)
+
+
+@inline
 def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
@@ -69,12 +75,14 @@ def parallel(function: Any) -> Callable[..., Any]:
 
     def run(work: int, *arguments: Any) -> Any:
         pool_size = _pool_size()
-        threads = min(torch.get_num_threads(), pool_size)
-        tasks = min(threads, work // MIN_WORK_PER_THREAD)
+        if work < 2 * MIN_WORK_PER_THREAD:
+            return kernel(1, *arguments)
+        threads = torch.get_num_threads()
+        tasks = min(threads, pool_size, work // MIN_WORK_PER_THREAD)
         if tasks < 2 or not _pool.acquire(blocking=False):
             return kernel(1, *arguments)
         try:
-            if threads == pool_size:
+            if threads >= pool_size:
                 return kernel(tasks, *arguments)
             # OpenMP rebuilds its team whenever the size differs from that of torch's last call.
             previous = numba.get_num_threads()

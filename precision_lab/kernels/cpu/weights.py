@@ -1,57 +1,32 @@
 """The loop that reads a weight once: it checks each row, rounds it with known scales and multiplies it."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numba import prange
 
-from ..arithmetic import Grid
+from ..arithmetic import Grid, ScaleRule
+from ..jobs import AMAX, TOTALS, Stack
+from .bound import arithmetic
 from .memory import advanced
 from .rounding import RowAddresses, round_row, scale_address
-from .simd import LANES, broadcast, lane_sum, lanes, load, pointer, store
-from .threads import ceil_div, inline, parallel, serial, share
+from .simd import LANES, broadcast, lane_max, lane_sum, lanes, load, pointer, store
+from .stacks import Addresses, aligned, block_of, history_scale, is_known, matrix_at, token_range
+from .threads import ceil_div, inline, parallel, serial, share, tasks_for
 
-# What is done with each row: its fingerprint is recorded, its values are stored, or it is multiplied with
-# the reduction along the row, or across the rows.
-RECORD, STORE, ALONG, ACROSS = range(4)
-
-
-class StoredMatrix(NamedTuple):
-    """A weight in memory, with its scales. One with no encode scales is float32 that is already quantised."""
-
-    address: int
-    itemsize: int
-    rows: int
-    columns: int
-    block_rows: int
-    block_columns: int
-    decodes: int  # this and the next four are from `scale_memory`
-    encodes: int
-    zero_points: int
-    outers: int
-    outer: float
-    fingerprints: int  # a uint64 for each row
-    keys: int  # a uint64 for each 8 bytes of a row
+BANDS = 64  # of rows, which the tasks share out
 
 
-class Job(NamedTuple):
-    """What `read_weight` does with a weight.
+class Reading(NamedTuple):
+    """What `read_weights` does beside the weight's own `Addresses`. Python passes a plain tuple."""
 
-    `out` and `other` are the addresses of the result and operand.
-    """
-
-    kind: int
+    is_fresh: int  # whether the matrices that are out of date have just been quantised
+    left: int  # the addresses of the other operand's float32 rows, and of the result's
     out: int
-    other: int
-    tokens: int  # rows of the other operand
-    bands: int  # of rows, which the tasks share out. ACROSS gives a partial product for each.
-
-
-@lru_cache(maxsize=64)
-def fingerprint_keys(words: int) -> torch.Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(2**64, size=words, dtype=np.uint64))
+    tokens: int
+    few_tokens: int  # a matrix with more is not multiplied, and has its values stored
+    fingerprints: int  # a uint64 for each row of the weight
+    keys: int  # a uint64 for each 8 bytes of a row
 
 
 @inline
@@ -74,63 +49,124 @@ def _dot(a: Any, b: Any, start: int, length: int) -> float:
 
 
 @inline
-def _multiply(values: Any, row: int, band: int, weight: StoredMatrix, job: Job) -> None:
-    other, out, columns = pointer(job.other, np.float32), pointer(job.out, np.float32), weight.columns
+def _multiply(values: Any, row: int, band: int, stack: Stack, job: Reading) -> None:
+    """Multiplies one stored row. Where K runs down the columns, each band adds to a product of its own."""
+    left, out, columns = pointer(job.left, np.float32), pointer(job.out, np.float32), stack.columns
     for token in range(job.tokens):
-        if job.kind == ALONG:
-            out[token * weight.rows + row] = _dot(values, other, token * columns, columns)
-        else:
-            factor, start = broadcast(other, token * weight.rows + row), (band * job.tokens + token) * columns
+        if stack.is_transposed:
+            factor, start = broadcast(left, token * stack.rows + row), (band * job.tokens + token) * columns
             for j in range(0, columns, LANES):
                 total = load(out, start + j, columns - j) + factor * load(values, j, columns - j)
                 store(out, start + j, columns - j, total)
+        else:
+            out[token * stack.rows + row] = _dot(values, left, token * columns, columns)
 
 
 @serial
-def _read_share(task: int, tasks: int, weight: StoredMatrix, grid: Grid, job: Job, scratch: Any) -> int:
+def _read_share(
+    task: int, tasks: int, bands: int, matrix: Any, stack: Stack, outer: float, grid: Grid, reading: Any
+) -> int:
     """Returns 1 as soon as a row of this task's share has changed, or 0 after doing the job on them all."""
-    rows, columns, block = weight.rows, weight.columns, (weight.block_rows, weight.block_columns)
-    aligned: Any = ceil_div(np.int64(scratch.ctypes.data), 64) * 64
-    across, fingerprints = ceil_div(columns, block[1]), pointer(weight.fingerprints, np.uint64)
-    outer = lanes(np.float32, weight.outer)
-    first_band, last_band = share(task, tasks, job.bands)
+    at, job = Addresses(*matrix), Reading(*reading)  # `prange` passes only plain tuples
+    columns, block = stack.columns, block_of(stack, stack.rows)
+    scratch = np.empty(columns + 2 * LANES, np.float32)
+    across, fingerprints = ceil_div(columns, block[1]), pointer(job.fingerprints, np.uint64)
+    first_band, last_band = share(task, tasks, bands)
     for band in range(first_band, last_band):
-        top, bottom = share(band, job.bands, rows)
+        top, bottom = share(band, bands, stack.rows)
         for row in range(top, bottom):
-            x = advanced((weight.address, weight.itemsize), row * columns)
-            values = x[0]
-            if weight.encodes:
-                fingerprint = _fingerprint(x[0], weight.keys, columns * x[1] // 8)
-                if job.kind == RECORD:
-                    fingerprints[row] = fingerprint
-                    continue
-                if fingerprint != fingerprints[row]:
+            x, values = advanced((at.x, at.itemsize), row * columns), at.values + 4 * row * columns
+            if job.is_fresh and at.notes:
+                fingerprints[row] = _fingerprint(x[0], job.keys, columns * x[1] // 8)
+            elif not job.is_fresh:
+                if fingerprints[row] != _fingerprint(x[0], job.keys, columns * x[1] // 8):
                     return 1
-                values = job.out + 4 * row * columns if job.kind == STORE else aligned
-                first = row // block[0] * across
+                first, values = row // block[0] * across, aligned(scratch) if job.tokens else values
                 addresses = RowAddresses(
                     x,
                     columns,
-                    scale_address(weight.encodes, first),
-                    scale_address(weight.decodes, first),
-                    scale_address(weight.zero_points, first),
-                    scale_address(weight.outers, first),
+                    scale_address(at.encodes, first),
+                    scale_address(at.decodes, first),
+                    scale_address(at.zero_points, first),
+                    scale_address(at.outers, first),
                     block[1],
                     values,
                     (0, 2),
                 )
-                round_row(addresses, outer, grid, (0, 0, 0, 0))
-            _multiply(pointer(values, np.float32), row, band, weight, job)
+                round_row(addresses, lanes(np.float32, outer), grid, (0, 0, 0, 0))
+            _multiply(pointer(values, np.float32), row, band, stack, job)
     return 0
 
 
+@serial
+def _add_bands(out: Any, partial: Any) -> None:
+    """Adds up the bands' products in the order of torch's `sum`, which ends on four interleaved sums."""
+    bands, size = partial.shape
+    whole = size - size % (2 * LANES)
+    for j in range(0, whole, LANES):
+        total = lanes(np.float32, 0.0)
+        for band in range(bands):
+            total = total + load(partial, band * size + j, LANES)
+        store(out, j, LANES, total)
+    for j in range(whole, size):
+        for band in range(4, bands):
+            partial[band % 4, j] += partial[band, j]
+        out[j] = partial[0, j] + partial[1, j] + partial[2, j] + partial[3, j]
+
+
 @parallel
-def read_weight(tasks: int, weight: StoredMatrix, grid: Grid, job: Job) -> int:
-    """Returns 0 after doing the job, or more than 0 if the weight has changed since it was recorded."""
-    scratch = np.empty((tasks, weight.columns + 2 * LANES), np.float32)
-    if tasks == 1:
-        return _read_share(np.int64(0), tasks, weight, grid, job, scratch[0])
-    changed = 0
-    for task in prange(tasks):
-        changed += _read_share(np.int64(task), tasks, weight, grid, job, scratch[task])
-    return changed
+def read_weights(
+    most_tasks: int,
+    addresses: tuple[int, ...],
+    reading: tuple[int, ...],
+    given_outer: float,
+    stack: Stack,
+    rule: ScaleRule,
+    grid: Grid,
+) -> int:
+    """Returns how many matrices have to be quantised afresh, after reading the others that have tokens.
+
+    A second call, with `is_fresh`, takes those from their stored values, and makes their notes.
+    """
+    whole, job, out_of_date = Addresses(*addresses), Reading(*reading), 0
+    k, n = (stack.rows, stack.columns) if stack.is_transposed else (stack.columns, stack.rows)
+    for number in range(stack.matrices):
+        (rows, at), history = matrix_at(whole, stack, number), history_scale(whole, number)
+        note, totals = pointer(at.notes, np.float64), pointer(at.totals, np.float64)
+        if not rows or (job.is_fresh and is_known(at, history)):
+            continue
+        if not job.is_fresh and not is_known(at, history):
+            note[TOTALS], out_of_date = np.nan, out_of_date + 1
+            continue
+        start, stop = token_range(at.ends, number, job.tokens)
+        tokens = stop - start if stop - start <= job.few_tokens else 0
+        out, bands = job.out + 4 * start * n, BANDS
+        is_in_bands = stack.is_transposed and tokens > 0
+        if is_in_bands:  # the thread count takes no part, so the sums do not depend on it
+            bands = 16 if rows >= 256 * tokens else 4
+        partial = np.zeros((bands, tokens * n if is_in_bands else 0), np.float32)
+        sums = np.int64(partial.ctypes.data) if is_in_bands else out
+        left, fingerprints = job.left + 4 * start * k, job.fingerprints + 8 * number * rows
+        own, own_job = at[:], (job.is_fresh, left, sums, tokens, job.few_tokens, fingerprints, job.keys)
+        amax = lanes(np.float32, 0.0 if job.is_fresh else note[AMAX])
+        outer = lane_max(arithmetic.outer_scale(amax, rule, grid)) * np.float32(given_outer)
+        tasks, changed = tasks_for(rows * stack.columns, most_tasks), 0
+        if tasks == 1:
+            changed = _read_share(np.int64(0), tasks, bands, own, stack, outer, grid, own_job)
+        else:
+            changes = np.zeros(tasks, np.int64)
+            for task in prange(tasks):
+                changes[task] = _read_share(np.int64(task), tasks, bands, own, stack, outer, grid, own_job)
+            for change in changes:
+                changed |= change
+        if changed:
+            note[TOTALS], out_of_date = np.nan, out_of_date + 1
+            continue
+        if is_in_bands:
+            _add_bands(pointer(out, np.float32), partial)
+        if at.notes:
+            source, copy = (totals, note) if job.is_fresh else (note, totals)
+            for field in range(TOTALS):
+                copy[field] = source[field]
+            note[TOTALS] = history
+    return out_of_date

@@ -4,6 +4,9 @@ Triton compiles a kernel again for each pointer type, and for each integer that 
 needs 64 bits. `memory` and `hidden` make those facts run-time values, so that a few kernels serve every call.
 """
 
+from collections.abc import Hashable
+from itertools import chain, repeat
+from operator import attrgetter, mod
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from .bound import arithmetic
 from .primitives import Lanes, bits, from_bits
 
 VECTOR = 4  # float32 elements in the widest load
+_DTYPE = attrgetter("dtype")
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -24,6 +28,31 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     """
     with torch.cuda.device_of(arguments[0]):
         kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+
+
+class Launch:
+    """A kernel with its programs and its last arguments, which leaves only tensors and keys to each call.
+
+    Triton would look through all the arguments at each call, to choose among its compiled forms. Only the
+    tensors can change that choice here, so the compiled kernel is kept for their dtypes and alignments.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *settings: Any, **options: Any) -> None:
+        self._kernel, self._grid, self._settings = kernel, (programs, 1, 1), settings
+        self._options = {"enable_fp_fusion": False, **options}
+        self._compiled: dict[Hashable, Any] = {}
+
+    def __call__(self, *arguments: tuple[Any, ...]) -> None:
+        """Runs it on its first tensor's device. Each argument is a tuple of tensors, None and `hidden` integers."""
+        kinds = tuple(map(type, flat := tuple(chain.from_iterable(arguments))))
+        tensors = [x for x, kind in zip(flat, kinds, strict=True) if kind is not int and x is not None]
+        misalignments = map(mod, map(torch.Tensor.data_ptr, tensors), repeat(16))
+        key = tensors[0].device, kinds, *map(_DTYPE, tensors), *misalignments
+        with torch.cuda.device_of(tensors[0]):
+            if run := self._compiled.get(key):
+                run(*arguments, *self._settings)
+            elif compiled := self._kernel[self._grid](*arguments, *self._settings, **self._options):
+                self._compiled[key] = compiled[self._grid]  # the interpreter compiles nothing
 
 
 def hidden(numbers: tuple[Any, ...]) -> tuple[Any, ...]:

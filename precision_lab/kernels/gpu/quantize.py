@@ -9,7 +9,7 @@ from ..layout import BlockScales, Layout, Pair
 from .bound import arithmetic
 from .launching import VECTOR, hidden, is_plain_float, launch, memory, narrowed, read, revealed, write
 from .primitives import Lanes, bits, like, maximum
-from .tally import empty_totals, merged, tally_tile
+from .tally import add_totals, tally_tile, zero_totals
 from .tiles import PATCH_AXIS, WARPS, Tiling, block_amaxes, fills_tile, locate, patch_amaxes, tiling
 
 # In a block of up to this many tiles, each tile reads the others from the cache to find the block's amax.
@@ -138,8 +138,7 @@ def _quantize(
     )
     tl.store(values + offsets.offset, value, offsets.inside)
     write(elements, offsets.offset, element, offsets.inside)
-    held = exact, element, tl.where(offsets.inside, value, 0.0)
-    tally_tile(held, (x, elements, (values, 4)), axes, shape, grid, totals)
+    add_totals(totals, *tally_tile(exact, element, tl.where(offsets.inside, value, 0.0), grid))
 
 
 def quantize(
@@ -166,11 +165,11 @@ def quantize(
         amaxes = _find_amaxes(x, tiles)
     if rule.kind == TWO_LEVEL:
         tensor_amax = _find_amaxes(x, tiling(layout.flat, layout.flat[:2]))
-    totals = empty_totals(x, tiles.programs)
+    totals = zero_totals(x)
     tensors = values, memory(x), memory(elements), scales.decodes, totals, amaxes, tensor_amax
     is_float = given is None and is_plain_float(grid)
     settings = hidden((tiles.pieces, *key)), tiles.axes, rule, grid, scale_grid, tiles.shape, is_float, given
     # At 128 registers two programs share a multiprocessor, so one computes while the other waits for memory.
     registers = 128 if tiles.shape[3] == VECTOR else None
     launch(_quantize, tiles.programs, *tensors, *settings, num_warps=WARPS, maxnreg=registers)
-    return merged(totals)
+    return totals

@@ -17,8 +17,9 @@ from ...ops.quantizer import Scaling
 from ...ops.user_function import Context
 from ...recipes import Recipe
 from ..product import require_first_derivative
-from ..records import CastRecord
+from ..records import CastSize
 from ..run import Run
+from ..scalers import CPU
 
 UNQUANTISED = Attention("fp32")
 
@@ -80,24 +81,25 @@ class RecordedCall(AttentionCall):
         return self._run.during_backward()
 
     def delayed_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:
-        return self._run.scaling(self.site, name, delayed, x, self._training)
+        scales, slots = self._run.scales((self.site,), name, CPU, self._training)
+        return delayed.scaling_at(scales.on_host(slots, self._training and self._run.starts_unscaled), x)
 
     def calibrated_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:
-        scaler = self._run.scalers.ensure(self.site, name)
-        if not scaler.has_history:
-            scaler.quantize(x)
-            scaler.update()
-        return delayed.scaling(scaler)
+        slots = self._run.scalers.slots((self.site,), name, CPU)
+        self._run.scalers.calibrate(slots, x)
+        return delayed.scaling_at(slots.bank.scales.on_host(slots, True), x)
 
     def record(self, name: str, factor: Factor, count: int) -> None:
-        run, is_gradient = self._run, name in BACKWARD
+        run, is_gradient, sites = self._run, name in BACKWARD, (self.site,)
         if not is_gradient and torch_private.backward_pass() is not None:  # it is being recomputed
             return
-        key = self._step, self.site, "backward" if is_gradient else "forward", name, "emulated"
-        entry = CastRecord.of(key, factor.tensor.shape[:-1].numel(), factor)._replace(values=count)
-        run.entries.append(entry)
-        if not name.startswith("cached"):
-            run.scalers.record(self.site, name, entry.totals[-1])
+        labels = run.entries.labels(sites, "backward" if is_gradient else "forward", name, "emulated")
+        totals = factor.quantized._summary()
+        run.entries.add(
+            self._step, labels, CastSize.of(factor.scheme, factor.tensor.shape[:-1].numel(), count), totals
+        )
+        if name in self.recipe.stateful and not name.startswith("cached"):
+            run.scalers.record(run.scalers.slots(sites, name, factor.tensor.device), totals)
 
 
 class Attending(NamedTuple):

@@ -83,7 +83,7 @@ class AttentionFinder:
             return None
 
         site, prepared = joined(moment.module_name or "", ATTENTION), None
-        if self._recomputations.is_replaying:
+        if self._recomputations.thread.is_replaying:
             (prepared,) = self._recomputations.recall(ATTENTION, tensors) or (None,)
             is_taken = prepared is not None
         else:
@@ -104,5 +104,5 @@ class AttentionFinder:
             elif taped:
                 self._coverage.take_back(taped.tape.module_name, taped.tape.op, taped.tape.equation.flops)
                 taped.tape.is_covered = True
-            self._coverage.covered[site, op.name] += flops
+            self._coverage.cover((site,), op.name, flops)
         return result

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from ..origins import Origin
-from .lowered import Lowered, SitePart, as_autocast_would, have_one_dtype
+from .lowered import Lowered, as_autocast_would, have_one_dtype
 
 
 def flops(result: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, transposed: bool) -> int:
@@ -84,7 +84,7 @@ def lower(
         y = y.to(dtype).contiguous(memory_format=memory_format)
         return y if is_batched else y[0]
 
-    return Lowered(patches, matrices, bias, [SitePart(origin.name)], restore, source)
+    return Lowered(patches, matrices, bias, (origin.name,), restore, source)
 
 
 def _memory_format(x: torch.Tensor, weight: torch.Tensor) -> torch.memory_format:

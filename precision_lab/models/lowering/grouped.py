@@ -1,12 +1,11 @@
 """`grouped_mm`: the tokens are sorted by expert, and each expert has one matrix of a stack."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ..origins import Origin
-from .lowered import Lowered, have_one_dtype, parts_of
+from .lowered import Lowered, checked_ends, equal_ends, have_one_dtype
 
 
 def flops(result: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *_: Any) -> int:
@@ -34,16 +33,14 @@ def lower(
     if weight.dim() != 3 or x.shape[-1] != weight.shape[-1] or not have_one_dtype(x, weight):
         return None
     if offsets is None and x.dim() == 3:
-        counts = [x.shape[1]] * len(x)
+        ends = equal_ends(x)
     elif offsets is not None and x.dim() == 2 and offsets.dim() == 1 and not offsets.is_floating_point():
-        counts = [end - start for start, end in pairwise([0, *offsets.tolist()])]
-        if min(counts, default=0) < 0 or sum(counts) > len(x):
-            raise ValueError(
-                f"grouped_mm's offsets must rise from 0 to at most {len(x)}, not {offsets.tolist()}."
-            )
+        if offsets.is_cpu:  # elsewhere that would wait, so the kernels keep within the tokens instead
+            checked_ends(offsets, len(x))
+        ends = offsets.to(x.device, torch.int32, copy=True, memory_format=torch.contiguous_format)
     else:
         return None
-    if len(counts) != len(weight):
+    if len(ends) != len(weight):
         return None
     sites = origin.sites if origin.axis == 0 else origin.numbered(len(weight))
     shape = *x.shape[:-1], weight.shape[1]
@@ -51,4 +48,4 @@ def lower(
     def restore(y: torch.Tensor) -> torch.Tensor:
         return y.view(shape) if position else y.view(shape).mT
 
-    return Lowered(x.flatten(0, -2), weight, None, parts_of(sites, counts), restore)
+    return Lowered(x.flatten(0, -2), weight, None, sites, restore, ends=ends)

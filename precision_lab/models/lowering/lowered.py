@@ -1,6 +1,7 @@
 """The one form that every product with a weight is brought to."""
 
 from collections.abc import Callable
+from itertools import count, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -18,15 +19,25 @@ class Lowered(NamedTuple):
     """A product as x·Wᵀ + bias. `restore` gives its result the form that the original call would return.
 
     For one site, x is tokens × K and the weight is N × K, and both may have the same leading axis. For
-    experts the weight is E × N × K, and each part names its rows of x. Other rows of the result are zero.
+    experts the weight is E × N × K, and each site has the rows of x up to its end. Other rows of the result are zero.
     """
 
     x: torch.Tensor
     weight: torch.Tensor
     bias: torch.Tensor | None
-    parts: list[SitePart]
+    sites: tuple[str, ...]
     restore: Callable[[torch.Tensor], torch.Tensor]
     unfolded_from: torch.Tensor | None = None  # rows of x overlap in this, so dgrad gives only partial sums
+    ends: torch.Tensor | None = None  # for experts, in int32 on the device. Nothing else refers to it.
+
+    @property
+    def parts(self) -> list[SitePart]:
+        """A part for each site that has tokens. For experts, this waits for the GPU."""
+        if self.ends is None:
+            return [SitePart(self.sites[0])]
+        rows = starmap(slice, pairwise([0, *checked_ends(self.ends, len(self.x))]))
+        parts = map(SitePart, self.sites, rows, count())
+        return [part for part in parts if self.tokens(part)]
 
     def operands(self, part: SitePart) -> tuple[torch.Tensor, torch.Tensor]:
         return (self.x, self.weight) if part.rows is None else (self.x[part.rows], self.weight[part.matrix])
@@ -35,21 +46,24 @@ class Lowered(NamedTuple):
         return self.x.shape[-2] if part.rows is None else part.rows.stop - part.rows.start
 
 
-def parts_of(sites: list[str] | tuple[str, ...], counts: list[int]) -> list[SitePart]:
-    """Returns a part with the next `count` rows for each site. A site with no rows has no part."""
-    parts, start = [], 0
-    for matrix, (site, count) in enumerate(zip(sites, counts, strict=True)):
-        if count:
-            parts.append(SitePart(site, slice(start, start + count), matrix))
-        start += count
-    return parts
+def checked_ends(ends: torch.Tensor, tokens: int) -> list[int]:
+    """Returns where each expert's tokens end, or raises `ValueError` if that cannot be so."""
+    numbers = ends.tolist()
+    if (bounded := [0, *numbers, tokens]) != sorted(bounded):
+        raise ValueError(f"grouped_mm's offsets must rise from 0 to at most {tokens}, not {numbers}.")
+    return numbers
 
 
-def as_autocast_would(*tensors: torch.Tensor | None) -> list[Any]:
+def equal_ends(x: torch.Tensor) -> torch.Tensor:
+    """Returns the `ends` of a batch whose matrices each have an expert."""
+    return torch.arange(1, len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+
+
+def as_autocast_would(first: torch.Tensor, *others: torch.Tensor | None) -> Any:
     """Returns the tensors in the dtypes that autocast would give a matrix product's operands."""
-    device_type = next(x for x in tensors if x is not None).device.type
-    if not torch.amp.is_autocast_available(device_type) or not torch.is_autocast_enabled(device_type):
-        return list(tensors)
+    tensors, device_type = (first, *others), first.device.type
+    if first.is_meta or not torch.is_autocast_enabled(device_type):
+        return tensors
     dtype = torch.get_autocast_dtype(device_type)
     return [x.to(dtype) if x is not None and x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
 

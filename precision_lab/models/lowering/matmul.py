@@ -1,12 +1,13 @@
 """Lowering an equation, one of whose operands is a weight."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 
 from ..origins import Origin
 from .equation import Equation, arranged, finished, is_regular, without_axis
-from .lowered import Lowered, SitePart, as_autocast_would, have_one_dtype, parts_of
+from .lowered import Lowered, as_autocast_would, equal_ends, have_one_dtype
 
 
 def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
@@ -64,7 +65,7 @@ def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:
     if groups and weight.numel() == origin.size:  # a matrix that is viewed as a stack
         return _by_expert(x, weight, origin.numbered(len(weight)), restore)
     site = origin.sites[0] if len(set(origin.sites)) == 1 else origin.layer
-    return Lowered(x, weight, addend if is_bias else None, [SitePart(site)], restore)
+    return Lowered(x, weight, addend if is_bias else None, (site,), restore)
 
 
 def _by_expert(
@@ -77,13 +78,13 @@ def _by_expert(
 
     Where a weight was gathered for each token, each expert's tokens are brought together again.
     """
+    if len(set(sites)) == len(sites):
+        return Lowered(x.flatten(0, 1), weight, None, sites, restore, ends=equal_ends(x))
     indices_by_site: dict[str, list[int]] = {}  # along the batch axis
     for index, site in enumerate(sites):
         indices_by_site.setdefault(site, []).append(index)
     groups = list(indices_by_site.values())
-    parts = parts_of(list(indices_by_site), [len(group) * x.shape[1] for group in groups])
-    if len(groups) == len(sites):
-        return Lowered(x.flatten(0, 1), weight, None, parts, restore)
+    ends = x.new_tensor(list(accumulate(len(group) * x.shape[1] for group in groups)), dtype=torch.int32)
     order = torch.tensor([index for group in groups for index in group], device=x.device)
     one_copy_each = weight[[group[0] for group in groups]]
     shape = *x.shape[:2], weight.shape[1]
@@ -91,4 +92,6 @@ def _by_expert(
     def restore_in_order(y: torch.Tensor) -> torch.Tensor:
         return restore(y.view(shape)[order.argsort()])
 
-    return Lowered(x[order].flatten(0, 1), one_copy_each, None, parts, restore_in_order)
+    return Lowered(
+        x[order].flatten(0, 1), one_copy_each, None, tuple(indices_by_site), restore_in_order, ends=ends
+    )

@@ -6,6 +6,7 @@ from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ...common import torch_private
 from ...common.trees import tensors_in
@@ -42,24 +43,40 @@ class ProductOp(NamedTuple):
 
 def weight_of(op: ProductOp, arguments: list[Any], origins: Origins) -> tuple[int | None, Origin | None]:
     """Returns the position of the product's weight and its origin. Either is None if it is not known."""
+    weight, has_activation = (None, None), False
     if len(arguments) != len(op.parameters) or not op.weights:
-        return None, None
-    if not all(isinstance(arguments[position], torch.Tensor) for position in op.weights):
-        return None, None
-    by_position = {position: origins.find(arguments[position]) for position in op.weights}
-    weights = [position for position, origin in by_position.items() if origin and origin.size]
-    if weights and (op.always_has_weight or None in by_position.values()):
-        return weights[-1], by_position[weights[-1]]
+        return weight
+    for position in op.weights:
+        if type(x := arguments[position]) is not nn.Parameter and not isinstance(x, torch.Tensor):
+            return None, None
+        if (origin := origins.find(x)) is None:
+            has_activation = True
+        elif origin.size:
+            weight = position, origin
+    if weight[1] and (op.always_has_weight or has_activation):
+        return weight
     # Otherwise they are two activations, or two weights that are combined before they are used.
-    if op.always_has_weight:
-        return op.weights[-1], None
-    return None, None
+    return op.weights[-1] if op.always_has_weight else None, None
+
+
+_MATMULS = "matmul", "mm", "addmm"
 
 
 def _equation(name: str, parameters: str, write: Callable[..., Equation], first: int = 0) -> ProductOp:
     """Returns an op that `write` turns into an equation. `first` is the position of its first operand."""
 
     def lower(origin: Origin, position: int, *arguments: Any) -> Lowered | None:
+        # A stored matrix on the right is by far the commonest case, and is a linear layer's transposed.
+        if (
+            name in _MATMULS
+            and position == first + 1
+            and origin.axis is None
+            and arguments[position].ndim == 2
+        ):
+            x, weight, bias = arguments[first], arguments[position], arguments[0] if first else None
+            is_linear = not first or (arguments[3:] == (None, None) and bias.shape == weight.shape[1:])
+            if is_linear and (x.ndim == 2 or name == "matmul") and origin.sites[1:] == ():
+                return linear.lower(origin, 1, x, weight.mT, bias)
         return matmul.lower(origin, position - first, write(*arguments))
 
     def flops(_: Any, *arguments: Any) -> int:

@@ -66,6 +66,15 @@ class Operand(NamedTuple):
         rows, k = self.elements.shape[-2:]
         return (rows, k, 1) if self.elements.is_contiguous() else (rows, 1, rows)
 
+    def terms(self, start: int, stop: int, block: int) -> "Operand":
+        """Returns a view of a part of K. `start` is a multiple of `block`, the length that shares a scale."""
+        scales = None if self.scales is None else self.scales[..., start // block : -(-stop // block)]
+        return self._replace(elements=self.elements[..., start:stop], scales=scales)
+
+    def contiguous(self) -> "Operand":
+        scales = None if self.scales is None else self.scales.contiguous()
+        return self._replace(elements=self.elements.contiguous(), scales=scales)
+
 
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
     """Returns x with its leading axes joined into rows. It may be a scalar, or have no values."""

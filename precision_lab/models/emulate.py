@@ -16,6 +16,7 @@ from ..common.display import Displayed, percent
 from ..common.errors import Unsupported
 from ..common.trees import map_tensors
 from ..kernels.recycling import keep_recycling
+from ..ops.attention.products import has_bfloat16_cores
 from ..ops.cast import rounded
 from ..ops.inputs import cast_inputs
 from ..recipes import Recipe
@@ -191,15 +192,20 @@ class Emulation(Run, Displayed):
         assert recipe
         if self.backend in ("torch", "te"):
             raise Unsupported(f"backend={self.backend!r} cannot run {site!r}: {NO_KERNEL}. Use 'auto'.")
+        in_bfloat16 = False
         if self.backend == "auto" and device.on_cuda(attending.q) and recipe.hardware is None:
-            self.why_emulated.setdefault(NO_KERNEL, site)
+            in_bfloat16 = has_bfloat16_cores(self.device)
+            how = "; bf16 tensor cores multiply what is exact in bf16" if in_bfloat16 else ""
+            self.why_emulated.setdefault(NO_KERNEL + how, site)
         if recomputed and recipe.attention and not recipe.attention.is_repeatable:
             raise _cannot_repeat(site, recipe)
         if self.capture and self.captures(site) and not recomputed:
             for name, x in zip("qkv", attending.inputs, strict=True):
                 self.keep(site, name, x.detach().flatten(1, 2))
         number = 0 if recomputed else self.count_use((site,))
-        return RecordedCall(self, site, recipe, number, training)
+        call = RecordedCall(self, site, recipe, number, training)
+        call.in_bfloat16 = in_bfloat16
+        return call
 
     def attend(self, attending: Attending, call: RecordedCall) -> torch.Tensor:
         return attending.compute(call, *attending.inputs)

@@ -132,7 +132,9 @@ class AttentionStudy:
         key = length, _cache_key(settings)
         if self._latest is None or self._latest[0] != key:
             given = _seeded({name: x for name, x in settings.items() if name != "kv_cache"})
-            result = attention(self.q, *self._context(length, settings.get("kv_cache")), **given)
+            result = attention(
+                self.q, *self._context(length, settings.get("kv_cache")), **given, backend="emulated"
+            )
             self._latest = key, result
             self._outcomes[key] = _HeadOutput(result.accumulator, result.output)
         return self._latest[1]
@@ -248,7 +250,7 @@ class AttentionStudy:
         casts = result.settings
         p = NO_CAST if cause == "p_error" else casts.p
         remaining = Attention("fp32", p=p, out=casts.out, normalize_p=casts.normalize_p, tile=casts.tile)
-        return attention(q, k, v, **_seeded({"inputs": remaining})).values
+        return attention(q, k, v, **_seeded({"inputs": remaining}), backend="emulated").values
 
     def probabilities(self, keys: int | None = None, **settings: Any) -> Quantized | None:
         """Returns P as it is cast with IEEE sums, or None if it is not cast."""

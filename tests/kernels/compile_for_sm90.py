@@ -111,6 +111,13 @@ def products():
             lab.gemm(a, b, inputs=inputs, hardware=gpu)
 
 
+def long_attention():
+    for queries, keys in (3, 300), (600, 140):  # few sums, and enough for full tiles
+        q, k = torch.randn(queries, 64), torch.randn(keys, 64)
+        for inputs, gpu in ("fp8", "h100"), ("fp8_dpa", "h100"), ("mxfp8", "b200"), ("nvfp4", "b200"):
+            lab.attention(q, k, k, inputs, hardware=gpu)
+
+
 def aligned_blocks():
     x = torch.randn(256, 1024)
     for block in None, (1, -1), (-1, 1), (1, 32), (32, 1), (16, 16), (128, 128), (128, 1):
@@ -151,6 +158,7 @@ for use in (
     smollm2,
     casts,
     products,
+    long_attention,
     aligned_blocks,
     integers_and_chosen_scales,
     the_rest,

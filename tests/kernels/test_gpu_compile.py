@@ -63,6 +63,12 @@ def test_one_kernel_serves_every_product_of_its_kind(compiled):
     assert names.count("_narrow") == names.count("_product") == 1
 
 
+def test_attention_has_one_kernel_for_many_sums_and_one_for_each_width_of_few(compiled):
+    of_gemm = set(compiled["uses"]["products"])
+    own = [compiled["kernels"][key] for key in set(compiled["uses"]["long_attention"]) - of_gemm]
+    assert [kernel["name"] for kernel in own].count("_product") == 3
+
+
 def test_aligned_tensors_move_in_vectors(compiled):
     """Each thread's whole share: 16 bytes at a time in float32, and 8 in bfloat16."""
     # By kernel: the float32 vectors that a thread reads, and those that it writes.

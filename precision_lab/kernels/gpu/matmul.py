@@ -12,9 +12,9 @@ from .primitives import Lanes
 SIDE = 32  # of a tile of the result
 
 
-def programs(out: torch.Tensor) -> int:
+def programs(out: torch.Tensor, side: int = SIDE) -> int:
     """Returns how many programs a product needs: one for each tile of its result."""
-    return out.shape[:-2].numel() * triton.cdiv(out.shape[-2], SIDE) * triton.cdiv(out.shape[-1], SIDE)
+    return out.shape[:-2].numel() * triton.cdiv(out.shape[-2], side) * triton.cdiv(out.shape[-1], side)
 
 
 @triton.jit

@@ -30,6 +30,8 @@ class AttentionCall(Caster):
     It keeps no history or statistics, so each scale comes from the tensor at hand.
     """
 
+    in_bfloat16 = False  # whether the card's tensor cores multiply what is exact in bfloat16
+
     def __init__(self, site: str, recipe: Recipe, seed: int = 0) -> None:
         super().__init__(recipe.attention or UNQUANTISED, seed, recipe.output_dtype)
         self.site, self.recipe, self.context = site, recipe, Context(site)
@@ -37,7 +39,7 @@ class AttentionCall(Caster):
 
     @property
     def products(self) -> Products:
-        return Products(self, self._programs)
+        return Products(self, self._programs, self.in_bfloat16)
 
     def _in_backward_pass(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -21,7 +21,9 @@ class _FusedAttention(torch.autograd.Function):
         ctx.call, ctx.arguments = call, _with_tensors(arguments, [None] * len(tensors))
         arguments = _with_tensors(arguments, tensors)
         stored = call.inputs(arguments.q, arguments.k, arguments.v)
-        accumulator = AttentionPass(arguments, call.products, stored).forward()
+        forward_pass = AttentionPass(arguments, call.products, stored)
+        accumulator = forward_pass.forward()
+        ctx.scaling_of_p = forward_pass.scaling_of_p
         return call.output(accumulator).to(arguments.q.dtype)
 
     @staticmethod
@@ -31,12 +33,10 @@ class _FusedAttention(torch.autograd.Function):
             repeated = AttentionPass(
                 arguments, call.products, call.inputs(arguments.q, arguments.k, arguments.v)
             )
-            do, dmask = call.output_gradient(do), None
+            stored, dmask = call.output_gradient(do), None
             if arguments.mask is not None and ctx.needs_input_grad[5]:
                 dmask = torch.zeros_like(arguments.mask, dtype=torch.float32)
-            gradients = call.input_gradients(
-                [*repeated.score_gradients(do, dmask), repeated.value_gradient(do)]
-            )
+            gradients = call.input_gradients(repeated.gradients(stored, ctx.scaling_of_p, dmask))
         return None, None, *gradients, dmask, None
 
 

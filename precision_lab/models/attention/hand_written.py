@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from ...ops.attention.passes import largest_magnitude
-from ...ops.attention.products import Probabilities, ProductOperand, grouped_matmul, summed_over_queries
+from ...ops.attention.products import (
+    Probabilities,
+    ProductOperand,
+    grouped_matmul,
+    multiplied,
+    summed_over_queries,
+)
 from ..lowering.equation import Equation
 from .call import Attending, AttentionCall
 from .head_layout import as_heads
@@ -70,7 +76,7 @@ class _CastOfGradient(torch.autograd.Function):
 
 
 def _stored_p(call: AttentionCall, weights: torch.Tensor) -> Probabilities:
-    scaling = call.products.scaling_of_p(lambda: largest_magnitude(weights))
+    scaling = call.products.scaling_of_p(lambda: largest_magnitude([weights]))
     return call.products.stored_p(weights.to(torch.float32, copy=True), scaling)
 
 
@@ -81,17 +87,18 @@ class _Output(torch.autograd.Function):
     def forward(
         ctx: Any, call: AttentionCall, side: ProductOperand, weights: torch.Tensor, v: torch.Tensor
     ) -> Any:
-        ctx.save_for_backward(weights, v)
+        ctx.save_for_backward(weights, v, side.narrow, side.scale)
         ctx.call = call
         return call.output(call.products.output(_stored_p(call, weights), side, 0, torch.float32))
 
     @staticmethod
     def backward(ctx: Any, do: torch.Tensor) -> Any:
-        call, (weights, v) = ctx.call, ctx.saved_tensors
+        call, (weights, v, narrow, scale) = ctx.call, ctx.saved_tensors
         with call.during_backward():
-            do = call.output_gradient(do)
-            stored = call.products.weights_of(_stored_p(call, weights), torch.float32)
-            return None, None, grouped_matmul(do, v[:, :, :1].mT), summed_over_queries(stored, do, v.shape[2])
+            dy = call.products.operand(call.output_gradient(do))
+            p = call.products.weights_of(_stored_p(call, weights), torch.float32)
+            dp = multiplied(grouped_matmul, dy, ProductOperand(v[:, :, :1].mT, narrow=narrow, scale=scale))
+            return None, None, dp, multiplied(summed_over_queries, p, dy, v.shape[2])
 
 
 def _with_keys_second(scores: Equation, softmax_axis: int, keys: int) -> Equation:

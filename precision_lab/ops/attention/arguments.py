@@ -12,7 +12,7 @@ import torch
 from ...common.errors import require_integer
 from ..cast import require_float_tensor
 
-CPU_BAND, GPU_BAND = 1 << 18, 1 << 25  # scores at a time: to stay in cache, and to bound the memory
+CPU_BAND, GPU_BAND = 1 << 18, 1 << 26  # scores at a time: to stay in cache, and to bound the memory
 FEWEST_ROWS = 64  # below this, reading the keys takes longer than multiplying them
 
 
@@ -72,7 +72,9 @@ class AttentionArguments:
         most_scores = CPU_BAND if self.q.is_cpu else GPU_BAND
         height = max(most_scores // keys, FEWEST_ROWS) // group or 1
         if self.causal or self.window:  # short bands skip more keys
-            height = min(height, max(tile, queries // 8))
+            # On a GPU, a band that is not full costs more in launches than it saves.
+            full = 0 if self.q.is_cpu else most_scores // (batch * heads * group * keys)
+            height = min(height, max(tile, queries // 8, full))
         heads_at_once = max(most_scores // (keys * group * min(height, queries)), 1)
         batch_at_once = max(heads_at_once // heads, 1)
         parts = product(
@@ -96,11 +98,10 @@ class AttentionArguments:
         return self.mask is not None or self.window is not None
 
     def probabilities(self, scores: torch.Tensor, band: Band) -> torch.Tensor:
-        """Returns the softmax of a band's scores, which it overwrites.
+        """Returns the softmax of a band's scaled scores, which it overwrites.
 
         An empty row gives zeros, as in torch.
         """
-        scores.mul_(self.scale)
         if self.mask is not None:
             mask = band.of_scores(self.mask)
             if mask.dtype == torch.bool:
@@ -116,13 +117,12 @@ class AttentionArguments:
     def _hide_by_position(self, scores: torch.Tensor, band: Band) -> None:
         # With no window, every query of the band sees the keys before its first row.
         first = band.keys.start if self.window else min(band.rows.start, band.keys.stop)
-        queries = torch.arange(band.rows.start, band.rows.stop, device=scores.device)
-        keys = torch.arange(first, band.keys.stop, device=scores.device)
-        behind = queries[:, None] - keys
-        hidden = behind < 0 if self.causal else behind <= -(self.window or 0)
+        scores, diagonal = scores[..., first - band.keys.start :], band.rows.start - first
+        every = scores.new_ones(scores.shape[-2:], dtype=torch.bool)
+        hidden = every.triu(diagonal + (1 if self.causal else self.window or 0))
         if self.window:
-            hidden |= behind >= self.window
-        scores[..., first - band.keys.start :].masked_fill_(hidden, -math.inf)
+            hidden |= every.tril(diagonal - self.window)
+        scores.masked_fill_(hidden, -math.inf)
 
     def dropped(self, x: torch.Tensor, band: Band) -> torch.Tensor:
         """Returns a band's x after dropout, or x itself if there is none."""

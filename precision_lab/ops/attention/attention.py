@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from ...common.errors import require_integer
+from ...common.errors import require_choice, require_integer
 from ...common.memory import require_memory
 from ...formats import FormatLike, get_format
 from ...hardware import GPU, get_gpu
 from ..scheme import Scheme
 from .arguments import as_arguments
+from .products import has_bfloat16_cores
 from .result import AttentionResult
 from .settings import FORWARD, Attention, AttentionLike, get_attention
 
@@ -43,6 +44,7 @@ def attention(
     smooth_k: bool | None = None,
     out: FormatLike | None = None,
     seed: int | None = None,
+    backend: str = "auto",
 ) -> AttentionResult:
     """Returns softmax(q·kᵀ × scale)·v as flash attention computes it, with its error split by cause.
 
@@ -52,12 +54,15 @@ def attention(
     `inputs` is one cast for Q, K, V and P, or an `Attention` with one for each. `scales`, `smooth_k`, `out`
     and `promote_every` replace its settings, and `p_scale` gives P a fixed factor before its cast.
 
-    `hardware` keeps the running output in that GPU's accumulator. The result is detached.
+    `hardware` keeps the running output in that GPU's accumulator. Without it, `backend="auto"` multiplies on
+    a CUDA card's bf16 tensor cores whatever is exact in bf16, and "emulated" keeps IEEE float32 sums.
+    The result is detached.
 
     >>> q, k, v = torch.zeros(1, 32), torch.zeros(1 << 15, 32), torch.ones(1 << 15, 1)
     >>> [attention(q, k, v, "e4m3", hardware="h100", promote_every=n).values.item() for n in (None, 128)]
     [0.5, 1.0]
     """
+    require_choice("backend", backend, ("auto", "emulated"))
     changes: dict[str, Any] = {"scales": scales, "smooth_k": smooth_k, "promote_every": promote_every}
     changes["out"] = None if out is None else Scheme(get_format(out), scale=1.0)
     settings = replace(get_attention(inputs), **{name: x for name, x in changes.items() if x is not None})
@@ -74,6 +79,6 @@ def attention(
     copies = {name: getattr(arguments, name).detach().clone() for name in "qkv"}
     arguments = replace(arguments, mask=None if arguments.mask is None else arguments.mask.detach(), **copies)
     gpu = None if hardware is None else get_gpu(hardware)
-    return AttentionResult(
-        arguments, settings, gpu, None if seed is None else require_integer("seed", seed, 0)
-    )
+    seed = None if seed is None else require_integer("seed", seed, 0)
+    on_card = backend == "auto" and gpu is None and arguments.q.is_cuda
+    return AttentionResult(arguments, settings, gpu, seed, on_card and has_bfloat16_cores(arguments.q.device))

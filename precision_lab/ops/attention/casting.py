@@ -4,22 +4,44 @@ import secrets
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from ... import kernels
-from ...formats import FP32, Format
-from ...kernels import arithmetic
+from ...formats import BF16, FP32, Format
+from ...kernels import arithmetic, choosing
+from ...kernels.layout import BlockScales
+from ..announcing import announced
 from ..cast import cast
 from ..contraction import Factor
 from ..delayed import Delayed
+from ..hadamard import rotate
 from ..quantize import Quantized
 from ..quantizer import Quantizer, Scaling
+from ..scheme import Scheme
 from ..user_function import OUTSIDE_A_RUN
+from ..write_detector import WriteDetector
 from .settings import FORWARD, NO_CAST, Attention, has_one_scale
+
+
+class BandScaling(NamedTuple):
+    """How each band of a tensor is scaled."""
+
+    scheme: Scheme
+    rule: kernels.ScaleRule
+    given: BlockScales | None = None  # the whole tensor's scales, where they are on a GPU
+
+
+def _under_given_scales(x: torch.Tensor, scaling: BandScaling, seed: int | None) -> Quantized:
+    """Returns x quantised with scales that the kernel reads from the GPU's memory."""
+    scheme, rule, given = scaling
+    x = cast(rotate(x, False, size=scheme.hadamard_size), BF16) if scheme.hadamard else x.float()
+    kernel = partial(kernels.quantize, block=(-1, -1), rule=rule, grid=scheme.grid, seed=seed, given=given)
+    values, elements, scales, totals = announced("quantize", kernel, x, scheme.format)
+    return Quantized(scheme, WriteDetector(x), values, scales, seed, rule, elements, totals, _chosen=given)
 
 
 class Stored(NamedTuple):
@@ -70,31 +92,34 @@ class Caster:
             self._scalings[name] = self.delayed_scaling(name, quantizer, x)
         return self._scalings[name]
 
-    def scaling_in_bands(self, tensor: str, amax: Callable[[], torch.Tensor]) -> Scaling:
+    def scaling_in_bands(self, tensor: str, amax: Callable[[], torch.Tensor]) -> BandScaling:
         """Returns the scaling of a tensor that only exists a band at a time.
 
-        If the whole tensor has one scale, `amax` is called to fix it beforehand.
+        If the whole tensor has one scale, and no history gives it, `amax` is called to fix it beforehand.
         """
         quantizer: Quantizer = getattr(self.settings, tensor)
         if not has_one_scale(quantizer):
-            return quantizer.scaling(None)
-        largest = amax().float().reshape(1)
-        scheme, rule = self._scaling(tensor, largest)
+            return BandScaling(*quantizer.scaling(None))
+        # Only a margin makes a delayed scaling read the tensor. Without one it has a scale, or gives a rule.
+        reads_amax = isinstance(quantizer, Delayed) and quantizer.margin
+        scheme, rule = self._scaling(tensor, amax().float().reshape(1) if reads_amax else torch.empty(0))
         if rule.kind == arithmetic.FIXED:
-            return scheme, rule
-        value = np.array(float(largest), np.float32)
-        with np.errstate(all="ignore"):
-            scales = arithmetic.derive_scales(value, value, rule, scheme.grid, kernels.scale_grid(rule))
-        encode, decode = map(float, scales)
-        return scheme, kernels.ScaleRule(arithmetic.FIXED, decode, encode)
+            return BandScaling(scheme, rule)
+        largest = amax()
+        largest = (largest if largest.is_cuda else largest.cpu()).float().reshape(1, 1)
+        grids = scheme.grid, kernels.scale_grid(rule)
+        encode, decode = choosing.on_tensors.derive_scales(largest, largest, rule, *grids)
+        if largest.is_cuda:  # as floats, they would have to wait for the GPU
+            return BandScaling(scheme, rule, BlockScales(decode, encode))
+        return BandScaling(scheme, kernels.ScaleRule(arithmetic.FIXED, float(decode), float(encode)))
 
     def store(
-        self, tensor: str, x: torch.Tensor, scaling: Scaling | None = None, band: int = 0, count: int = 0
+        self, tensor: str, x: torch.Tensor, scaling: BandScaling | None = None, band: int = 0, count: int = 0
     ) -> Stored:
         """Returns x under the cast of the named tensor. No block reaches from one matrix into the next."""
         if getattr(self.settings, tensor) == NO_CAST or not x.numel():
             return Stored(x)
-        scheme, rule = scaling or self._scaling(tensor, x)
+        scheme, rule, given = scaling = scaling or BandScaling(*self._scaling(tensor, x))
         rows = x.shape[-2]
         scheme = self.settings.scheme_in_a_head(tensor, scheme, rows)
         padding = -rows % scheme.block[0] if scheme.block else 0
@@ -104,9 +129,9 @@ class Caster:
         is_flipped = scheme.block is None and scheme.commutes_with_transpose and x.stride(-1) != 1
         if is_flipped:  # one scale serves either way round, so V is cast as it lies
             x = x.mT
-        factor = Factor(
-            pad(x, (0, 0, 0, padding)) if padding else x, scheme, rule, seed, context=self.context
-        )
+        read_back = None if given is None else partial(_under_given_scales, x, scaling, seed)
+        padded = pad(x, (0, 0, 0, padding)) if padding else x
+        factor = Factor(padded, scheme, rule, seed, read_back, context=self.context)
         self.record(self.settings.name_of_scale(tensor), factor, count or x.numel())
         quantized = (factor.transposed() if is_flipped else factor).quantized
         return Stored(quantized.restored[..., :rows, :], quantized)
@@ -141,8 +166,9 @@ class Caster:
     def output(self, accumulator: torch.Tensor) -> torch.Tensor:
         return self._rounded(self.store("out", accumulator).values)
 
-    def output_gradient(self, do: torch.Tensor) -> torch.Tensor:
-        return self.store("do", self._rounded(do)).values.float()
+    def output_gradient(self, do: torch.Tensor) -> Stored:
+        stored = self.store("do", self._rounded(do))
+        return stored._replace(values=stored.values.float())
 
     def in_parts(self, x: torch.Tensor, group: int) -> torch.Tensor:
         """Returns K or V in the shape of its gradient.

@@ -1,20 +1,64 @@
 """The forward and the backward pass, a band of queries at a time, so that memory is linear in the length."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.mps import in_float64
 from .arguments import AttentionArguments, Band
-from .casting import Stored
-from .products import Probabilities, Products, grouped_matmul, summed_over_queries
+from .casting import BandScaling, Stored
+from .products import (
+    Probabilities,
+    ProductOperand,
+    Products,
+    grouped_matmul,
+    multiplied,
+    row_amaxes,
+    summed_over_queries,
+)
 from .settings import TILE
 
+KEPT_BANDS = 8  # from the pass that finds an amax to the one that casts. The others are computed twice.
 
-def largest_magnitude(x: torch.Tensor) -> torch.Tensor:
-    """Returns the amax of x as a tensor. It skips NaN, as the kernels do."""
-    return x.abs().nan_to_num_(0, torch.inf).amax()
+
+def largest_magnitude(parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Returns the amax of all the parts as a tensor. It skips NaN, as the kernels do.
+
+    To read each part only once, a GPU skips the whole row of a NaN. A softmax leaves nothing finite there.
+    """
+    amaxes = [row_amaxes(x) if x.is_cuda else x.abs().nan_to_num_(0, torch.inf).amax() for x in parts]
+    if not amaxes:
+        return torch.zeros(())
+    return torch.cat([x.flatten() for x in amaxes]).nan_to_num_(0, torch.inf).amax()
+
+
+def _through_softmax(dp: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
+    """Returns the gradient of the scores, from that of their softmax p, which it overwrites."""
+    if dp.is_cuda:  # as torch's own kernel does it, with a pass less
+        return dp.mul_(p).addcmul_(p, dp.sum(-1, keepdim=True), value=-1)
+    return dp.sub_(torch.linalg.vecdot(dp, p)[..., None]).mul_(p)
+
+
+class _InBands:
+    """A tensor of the scores' shape that is computed a band at a time, and whose amax may be needed first."""
+
+    def __init__(self, bands: list[Band], compute: Callable[[Band], torch.Tensor]) -> None:
+        self._bands, self._compute = bands, compute
+        self._kept: dict[int, torch.Tensor] = {}
+
+    def _keeping(self, band: Band) -> torch.Tensor:
+        x = self._compute(band)
+        if len(self._kept) < KEPT_BANDS:
+            self._kept[band.number] = x
+        return x
+
+    def amax(self) -> torch.Tensor:
+        return largest_magnitude(map(self._keeping, self._bands))
+
+    def __iter__(self) -> Iterator[tuple[Band, torch.Tensor]]:
+        for band in self._bands:
+            yield band, self._kept.pop(band.number) if band.number in self._kept else self._compute(band)
 
 
 class AttentionPass:
@@ -22,6 +66,8 @@ class AttentionPass:
 
     With `dtype=torch.float64`, only the casts lose anything.
     """
+
+    scaling_of_p: BandScaling  # `stored_probabilities` finds it
 
     def __init__(
         self,
@@ -35,12 +81,13 @@ class AttentionPass:
         self._q, self._k, self._v = products.sides(*(x._replace(values=x.values.to(dtype)) for x in inputs))
 
     def _probabilities(self, band: Band) -> torch.Tensor:
-        scores = self._products.scores(self._q.rows(band.of_queries), self._k.rows(band.of_keys))
-        return self.arguments.probabilities(scores, band)
+        q, k = self._q.rows(band.of_queries), self._k.rows(band.of_keys)
+        return self.arguments.probabilities(self._products.scores(q, k, self.arguments.scale), band)
 
-    def _amax(self, of_band: Callable[[Band], torch.Tensor]) -> torch.Tensor:
-        amaxes = [largest_magnitude(of_band(band)) for band in self._bands]
-        return torch.stack(amaxes).amax() if amaxes else torch.zeros(())
+    def _values(self, band: Band) -> ProductOperand:
+        """Returns the transpose of the values that a band sees."""
+        v = self._v.rows((band.batch, band.heads))
+        return v.terms(band.keys.start, band.keys.stop, self._products.output_program)
 
     def _count(self, x: torch.Tensor) -> int:
         """Returns how many scores a band's x stands for, with the keys that it leaves out."""
@@ -48,72 +95,60 @@ class AttentionPass:
 
     def stored_probabilities(self) -> Iterator[tuple[Band, Probabilities]]:
         """Yields each band, with its probabilities after dropout and their cast."""
-        weights = _keeping_the_last(lambda band: self.arguments.dropped(self._probabilities(band), band))
-        scaling = self._products.scaling_of_p(lambda: self._amax(weights))
-        for band in self._bands:
-            x = weights(band)
-            yield band, self._products.stored_p(x, scaling, band.number, self._count(x))
+        weights = _InBands(self._bands, lambda band: self.arguments.dropped(self._probabilities(band), band))
+        self.scaling_of_p = self._products.scaling_of_p(weights.amax)
+        for band, x in weights:
+            yield band, self._products.stored_p(x, self.scaling_of_p, band.number, self._count(x))
 
     def forward(self) -> torch.Tensor:
         """Returns the accumulator, before the output's cast."""
-        q, v, program = self._q.values, self._v, self._products.output_program
-        result = q.new_zeros(*q.shape[:-1], v.values.shape[-2])
+        q = self._q.values
+        result = q.new_zeros(*q.shape[:-1], self._v.values.shape[-2])
         for band, p in self.stored_probabilities():
-            values = v.rows((band.batch, band.heads)).terms(band.keys.start, band.keys.stop, program)
-            result[band.of_queries] = self._products.output(p, values, band.keys.start, self._dtype)
+            result[band.of_queries] = self._products.output(
+                p, self._values(band), band.keys.start, self._dtype
+            )
         return result
 
-    def _zero_gradient(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(
-            self._products.caster.in_parts(x, self.arguments.q.shape[2]), dtype=torch.float32
+    def gradients(
+        self, do: Stored, scaling_of_p: BandScaling, dmask: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """Returns the gradients of Q, K and V, given the forward pass's scaling of P.
+
+        The gradient of the mask is added to `dmask`.
+        """
+        arguments, products, caster = self.arguments, self._products, self._products.caster
+        dy, dq = products.operand(do), torch.zeros_like(self._q.values)
+        dk, dv = (
+            torch.zeros_like(caster.in_parts(x, dq.shape[2]), dtype=torch.float32)
+            for x in (self._k.values, arguments.v)
         )
+        added_to_dv: set[int] = set()
 
-    def value_gradient(self, do: torch.Tensor) -> torch.Tensor:
-        dv = self._zero_gradient(self.arguments.v)
-        for band, p in self.stored_probabilities():
-            weights = self._products.weights_of(p, torch.float32)
-            dv[band.of_keys] += summed_over_queries(weights, do[band.of_queries], dv.shape[2])
-        return dv
-
-    def score_gradients(self, do: torch.Tensor, dmask: torch.Tensor | None) -> list[torch.Tensor]:
-        """Returns the gradients of Q and K. The gradient of the mask is added to `dmask`."""
-        arguments, caster = self.arguments, self._products.caster
-        q, k, v = self._q.values, self._k.values, self._v.values
-
-        @_keeping_the_last
         def score_gradient(band: Band) -> torch.Tensor:
-            values = v[band.batch, band.heads, :, :, band.keys]
-            dp = arguments.dropped(grouped_matmul(do[band.of_queries], values), band)
-            probabilities = self._probabilities(band)
-            return dp.sub_(torch.linalg.vecdot(dp, probabilities)[..., None]).mul_(probabilities)
+            probabilities, rows = self._probabilities(band), dy.rows(band.of_queries)
+            dp = arguments.dropped(multiplied(grouped_matmul, rows, self._values(band)), band)
+            ds = _through_softmax(dp, probabilities)
+            if band.number not in added_to_dv:  # now, so that P is not computed again for it
+                added_to_dv.add(band.number)
+                x = arguments.dropped(probabilities, band)
+                p = products.weights_of(
+                    products.stored_p(x, scaling_of_p, band.number, self._count(x)), x.dtype
+                )
+                dv[band.of_keys].add_(multiplied(summed_over_queries, p, rows, dv.shape[2]))
+            return ds
 
-        scaling = caster.scaling_in_bands("ds", lambda: self._amax(score_gradient))
-        dq, dk = torch.zeros_like(q), self._zero_gradient(k)
-        for band in self._bands:
-            exact = score_gradient(band)
-            ds = caster.store("ds", exact, scaling, band.number, self._count(exact)).values
+        score_gradients = _InBands(self._bands, score_gradient)
+        scaling = caster.scaling_in_bands("ds", score_gradients.amax)
+        for band, exact in score_gradients:
+            ds = products.operand(caster.store("ds", exact, scaling, band.number, self._count(exact)))
             if dmask is not None:
                 part = band.of_scores(dmask)
-                part += ds.sum_to_size(part.shape)
-            dq[band.of_queries] = grouped_matmul(ds, k[band.of_keys])
-            dk[band.of_keys] += summed_over_queries(ds, q[band.of_queries], dk.shape[2])
-        return [dq.mul_(arguments.scale), dk.mul_(arguments.scale)]
-
-
-def _keeping_the_last(compute: Callable[[Band], torch.Tensor]) -> Callable[[Band], torch.Tensor]:
-    """Returns `compute` with its latest result remembered.
-
-    A call that has one band is then computed once, although its amax is needed first.
-    """
-    kept: dict[int, torch.Tensor] = {}
-
-    def recall(band: Band) -> torch.Tensor:
-        if band.number not in kept:
-            kept.clear()
-            kept[band.number] = compute(band)
-        return kept[band.number]
-
-    return recall
+                part += ds.values.sum_to_size(part.shape)
+            dq[band.of_queries] = multiplied(grouped_matmul, ds, self._k.rows(band.of_keys))
+            q = self._q.rows(band.of_queries)
+            dk[band.of_keys].add_(multiplied(summed_over_queries, ds, q, dk.shape[2]))
+        return [dq.mul_(arguments.scale), dk.mul_(arguments.scale), dv]
 
 
 def attention_in_float64(
@@ -132,6 +167,6 @@ def attention_in_float64(
         return fused.unflatten(1, groups)
     result = q.new_zeros(*q.shape[:-1], v.shape[-1])
     for band in arguments.bands(TILE):
-        scores = grouped_matmul(q[band.of_queries], k[band.of_keys].mT)
+        scores = grouped_matmul(q[band.of_queries], k[band.of_keys].mT).mul_(arguments.scale)
         result[band.of_queries] = grouped_matmul(arguments.probabilities(scores, band), v[band.of_keys])
     return result

@@ -1,5 +1,6 @@
 """Attention's two products, for one band of queries."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import torch
 from torch.nn.functional import pad
 
 from ... import kernels
+from ...kernels.key_tiles import KeyTiles, tiled_product
 from ...kernels.layout import Operand
-from ..fp32 import fp32_matmul
-from ..quantizer import Scaling
+from ..fp32 import bf16_matmul, fp32_matmul
 from ..tensor_core import CoreProgram, operand, row_scales
-from .casting import Caster, Stored
+from .casting import BandScaling, Caster, Stored
 from .settings import NO_CAST, CorePrograms
 
 SMALLEST_MAXIMUM = 2.0**-100  # stands for the maximum of the tiles that a row does not see
@@ -24,6 +25,8 @@ class ProductOperand(NamedTuple):
     values: torch.Tensor
     core: Operand | None = None  # as a tensor core reads it
     outer: torch.Tensor | None = None  # for each row, the scale that is applied after the sum
+    narrow: torch.Tensor | None = None  # the same matrices in bfloat16, for the card's own tensor cores
+    scale: torch.Tensor | None = None  # the scalar that `narrow` leaves out
 
     @staticmethod
     def of(stored: Stored, program: CoreProgram | None, position: int) -> "ProductOperand":
@@ -32,7 +35,9 @@ class ProductOperand(NamedTuple):
         if program is None or q is None:
             return ProductOperand(values)
         rows, is_blocked = values.shape[-2], program.blocked[position]
-        outer: Any = q.tensor_scale if q.scheme.scale_format else 1.0  # reading it would wait for a GPU
+        outer: Any = 1.0
+        if q.scheme.scale_format:  # as a float, it would have to wait for a GPU
+            outer = q.in_bfloat16()[1] if values.is_cuda and q.scheme.fits_bfloat16 else q.tensor_scale
         if q.scheme.row_scaled:
             outer = outer.reshape(*q.values.shape[:-1], 1)
         if not is_blocked:
@@ -43,10 +48,15 @@ class ProductOperand(NamedTuple):
         )
         return whole.rows((*EVERYTHING[:3], slice(rows)))
 
+    def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "ProductOperand":
+        """Returns a view of the matrices, for a product that is not on emulated tensor cores."""
+        narrow = None if self.narrow is None else view(self.narrow)
+        return ProductOperand(view(self.values), narrow=narrow, scale=self.scale)
+
     def rows(self, index: tuple[slice, ...]) -> "ProductOperand":
         """Returns the part at this index, which leaves the reduction whole."""
         if self.core is None or self.outer is None:
-            return ProductOperand(self.values[index])
+            return self.viewed(lambda x: x[index])
         scales = None if self.core.scales is None else self.core.scales[index]
         core = self.core._replace(elements=self.core.elements[index], scales=scales)
         return ProductOperand(self.values[index], core, self.outer[index])
@@ -54,44 +64,57 @@ class ProductOperand(NamedTuple):
     def terms(self, start: int, stop: int, program: CoreProgram | None) -> "ProductOperand":
         """Returns a part of the reduction. `start` must be the start of a block."""
         if self.core is None or program is None:
-            return ProductOperand(self.values[..., start:stop])
-        length, scales = program.step.scale_length, self.core.scales
-        core = self.core._replace(
-            elements=self.core.elements[..., start:stop],
-            scales=None if scales is None else scales[..., start // length : -(-stop // length)],
-        )
+            return self.viewed(lambda x: x[..., start:stop])
+        core = self.core.terms(start, stop, program.step.scale_length)
         return ProductOperand(self.values[..., start:stop], core, self.outer)
+
+
+def has_bfloat16_cores(device: torch.device) -> bool:
+    """Returns whether this CUDA card has NVIDIA's tensor cores for bfloat16."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Returns left @ right for equal batches. Tensor cores multiply bfloat16 into float32."""
+    if left.dtype != torch.bfloat16:
+        return fp32_matmul(left, right.to(left.dtype))
+    return bf16_matmul(left.flatten(0, -3), right.flatten(0, -3)).unflatten(0, left.shape[:-2])
 
 
 def grouped_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Returns left @ right, where the query heads of a group share `right`, which is not copied for them."""
-    product = fp32_matmul(left.flatten(2, 3), right.squeeze(2).to(left.dtype))
-    return product.unflatten(2, left.shape[2:4])
+    return _matmul(left.flatten(2, 3), right.squeeze(2)).unflatten(2, left.shape[2:4])
 
 
 def summed_over_queries(left: torch.Tensor, right: torch.Tensor, parts: int) -> torch.Tensor:
     """Returns leftᵀ @ right. The query heads of a group are added up if `parts` is 1, or else kept apart."""
     if parts > 1:
-        return fp32_matmul(left.mT, right)
-    return fp32_matmul(left.flatten(2, 3).mT, right.flatten(2, 3)).unsqueeze(2)
+        return _matmul(left.mT, right)
+    return _matmul(left.flatten(2, 3).mT, right.flatten(2, 3)).unsqueeze(2)
 
 
-def _contiguous(core: Operand | None) -> Operand:
-    assert core is not None
-    scales = None if core.scales is None else core.scales.contiguous()
-    return core._replace(elements=core.elements.contiguous(), scales=scales)
-
-
-def _on_cores(
-    left: ProductOperand, right: ProductOperand, start: torch.Tensor, program: CoreProgram
+def multiplied(
+    product: Callable[..., torch.Tensor],
+    left: ProductOperand,
+    right: ProductOperand,
+    *settings: Any,
+    factor: float = 1.0,
 ) -> torch.Tensor:
-    """Returns start + left @ rightᵀ as the tensor cores add it, without the scales that follow the sum."""
-    a, b = _contiguous(left.core), _contiguous(right.core)
-    return kernels.tensor_core_product(a, b, start, program.step, program.grid)
+    """Returns factor × product(left, right, *settings), from their `narrow` forms if both have one."""
+    scales: list[Any] = [] if factor == 1 else [factor]
+    if left.narrow is None or right.narrow is None:
+        total = product(left.values, right.values, *settings)
+    else:
+        total = product(left.narrow, right.narrow, *settings)
+        scales += [side.scale for side in (left, right) if side.scale is not None]
+    return total.mul_(math.prod(scales[1:], start=scales[0])) if scales else total
 
 
-def _zeros_for(left: ProductOperand, right: ProductOperand) -> torch.Tensor:
-    return left.values.new_zeros(*left.values.shape[:-1], right.values.shape[-2], dtype=torch.float32)
+def row_amaxes(x: torch.Tensor) -> torch.Tensor:
+    """Returns the largest magnitude of each row, or NaN if it has one."""
+    if x.is_cuda:  # one pass, which on the CPU is slower than two
+        return torch.linalg.vector_norm(x, math.inf, -1)
+    return torch.maximum(x.amax(-1), -x.amin(-1))
 
 
 def _scaled_back(total: torch.Tensor, left: ProductOperand, right: ProductOperand) -> torch.Tensor:
@@ -109,28 +132,43 @@ class Probabilities(NamedTuple):
 class Products:
     """Attention's two products: Q with K, and P with V.
 
-    With `programs` they run as on tensor cores, and otherwise in the dtype of their left operand.
+    With `programs` they run as on that GPU's tensor cores. With `in_bfloat16`, the card's own tensor cores
+    multiply operands that are exact in bfloat16. The rest runs in the dtype of the left operand.
     """
 
-    def __init__(self, caster: Caster, programs: CorePrograms | None) -> None:
-        self.caster, self.settings = caster, caster.settings
+    def __init__(self, caster: Caster, programs: CorePrograms | None, in_bfloat16: bool = False) -> None:
+        self.caster, self.settings, self._in_bfloat16 = caster, caster.settings, in_bfloat16
         self.scores_program = programs.scores if programs else None
         self.output_program = programs.output if programs else None
+        self.ran_in_bfloat16: dict[str, bool] = {}  # for each product that was not on emulated tensor cores
+
+    def operand(
+        self, stored: Stored, program: CoreProgram | None = None, position: int = 0
+    ) -> ProductOperand:
+        """Returns stored matrices as an operand. `position` is 0 on a program's left and 1 on its right."""
+        values, q = stored
+        if not self._in_bfloat16 or q is None or not q.scheme.fits_bfloat16 or q.scheme.hadamard:
+            return ProductOperand.of(stored, program, position)
+        narrow, scale = q.in_bfloat16()
+        return ProductOperand(values, narrow=narrow[..., : values.shape[-2], :], scale=scale)
 
     def sides(self, q: Stored, k: Stored, v: Stored) -> tuple[ProductOperand, ProductOperand, ProductOperand]:
         """Returns Q, K and the transpose of V as operands of their products."""
-        return (
-            ProductOperand.of(q, self.scores_program, 0),
-            ProductOperand.of(k, self.scores_program, 1),
-            ProductOperand.of(v, self.output_program, 1),
-        )
+        scores, output = self.scores_program, self.output_program
+        return self.operand(q, scores, 0), self.operand(k, scores, 1), self.operand(v, output, 1)
 
-    def scores(self, q: ProductOperand, k: ProductOperand) -> torch.Tensor:
-        if self.scores_program is None or q.core is None:
-            return grouped_matmul(q.values, k.values.mT)
-        return _scaled_back(_on_cores(q, k, _zeros_for(q, k), self.scores_program), q, k)
+    def scores(self, q: ProductOperand, k: ProductOperand, factor: float = 1.0) -> torch.Tensor:
+        """Returns factor × Q·Kᵀ."""
+        program = self.scores_program
+        if program is None or q.core is None or k.core is None:
+            self.ran_in_bfloat16["Q·Kᵀ"] = q.narrow is not None and k.narrow is not None
+            return multiplied(grouped_matmul, q, k.viewed(lambda x: x.mT), factor=factor)
+        total = q.values.new_zeros(*q.values.shape[:-1], k.values.shape[-2], dtype=torch.float32)
+        a, b = q.core.contiguous(), k.core.contiguous()
+        total = kernels.tensor_core_product(a, b, total, program.step, program.grid)
+        return _scaled_back(total, q, k).mul_(factor)
 
-    def scaling_of_p(self, amax: Callable[[], torch.Tensor]) -> Scaling:
+    def scaling_of_p(self, amax: Callable[[], torch.Tensor]) -> BandScaling:
         """Returns P's scaling. Unless P is normalised before its cast, its amax is 1."""
         return self.caster.scaling_in_bands(
             "p", amax if self.settings.normalize_p else lambda: torch.ones(())
@@ -142,7 +180,7 @@ class Products:
         return (pad(x, (0, padding)) if padding else x).unflatten(-1, (-1, tile))
 
     def stored_p(
-        self, weights: torch.Tensor, scaling: Scaling, band: int = 0, count: int = 0
+        self, weights: torch.Tensor, scaling: BandScaling, band: int = 0, count: int = 0
     ) -> Probabilities:
         """Returns a band's probabilities, cast as an online softmax would. It may overwrite `weights`.
 
@@ -152,40 +190,40 @@ class Products:
         if self.settings.normalize_p or self.settings.p == NO_CAST:
             return Probabilities(self.caster.store("p", weights, scaling, band, count), None)
         tiles = self._tiles(weights)
-        largest = torch.maximum(tiles.amax(-1), -tiles.amin(-1))  # hand-written attention can have both signs
-        maxima = largest.flip(-1).cummax(-1).values.flip(-1).clamp_(min=SMALLEST_MAXIMUM)
+        maxima = row_amaxes(tiles).flip(-1).cummax(-1).values.flip(-1).clamp_(min=SMALLEST_MAXIMUM)
         relative = tiles.div_(maxima[..., None]).flatten(-2)[..., : weights.shape[-1]]
         return Probabilities(self.caster.store("p", relative, scaling, band, count), maxima)
 
-    def weights_of(self, p: Probabilities, dtype: torch.dtype) -> torch.Tensor:
+    def weights_of(self, p: Probabilities, dtype: torch.dtype) -> ProductOperand:
         """Returns the probabilities that the stored ones stand for. It may overwrite the stored ones."""
         values = p.stored.values.to(dtype)
         if p.maxima is None:
-            return values
-        return self._tiles(values).mul_(p.maxima[..., None]).flatten(-2)[..., : values.shape[-1]]
+            return self.operand(p.stored._replace(values=values))
+        return ProductOperand(
+            self._tiles(values).mul_(p.maxima[..., None]).flatten(-2)[..., : values.shape[-1]]
+        )
+
+    def _weighted_tiles(self, p: torch.Tensor, v: torch.Tensor, maxima: torch.Tensor) -> torch.Tensor:
+        """Returns the sum of each tile's P·V times its maximum, which would not leave P exact in bfloat16."""
+        left, right = (self._tiles(x.flatten(2, 3)).transpose(2, 3) for x in (p, v))
+        parts = _matmul(left, right.mT).mul_(maxima.flatten(2, 3).mT[..., None])
+        return parts.sum(2).unflatten(2, p.shape[2:4])
 
     def output(self, p: Probabilities, v: ProductOperand, first_key: int, dtype: torch.dtype) -> torch.Tensor:
         """Returns the accumulator of P times V. `v` is the transpose of the values, from `first_key` on."""
-        program, tile, promote_every = (
-            self.output_program,
-            self.settings.tile,
-            self.settings.promote_every or 0,
-        )
-        if program is None or v.core is None:
-            return grouped_matmul(self.weights_of(p, dtype), v.values.mT)
-        left = ProductOperand.of(p.stored, program, 0)
-        running, promoted = _zeros_for(left, v), _zeros_for(left, v)
-        rescales = None if p.maxima is None else p.maxima[..., 1:] / p.maxima[..., :-1]
-        for start in reversed(range(0, v.values.shape[-1], tile)):
-            p_tile, v_tile = (side.terms(start, start + tile, program) for side in (left, v))
-            running = _on_cores(p_tile, v_tile, running, program)
-            if promote_every > tile and (first_key + start) % promote_every == 0:
-                promoted.add_(running)
-                running.zero_()
-            if rescales is not None and start:
-                rescale = rescales[..., start // tile - 1, None]
-                running.mul_(rescale)
-                if promote_every > tile:
-                    promoted.mul_(rescale)
-        total = _scaled_back(running.add_(promoted), left, v)
+        program, tile = self.output_program, self.settings.tile
+        left = self.operand(p.stored, program, 0)
+        if program is None or left.core is None or v.core is None:
+            # With more channels than a tile has keys, the tiles' products would outgrow the scores.
+            is_small = p.maxima is None or v.values.shape[-2] <= tile
+            self.ran_in_bfloat16["P·V"] = is_small and left.narrow is not None and v.narrow is not None
+            if not self.ran_in_bfloat16["P·V"]:
+                return grouped_matmul(self.weights_of(p, dtype).values, v.values.mT)
+            if p.maxima is None:
+                return multiplied(grouped_matmul, left, v.viewed(lambda x: x.mT))
+            return multiplied(self._weighted_tiles, left, v, p.maxima)
+        tiles = KeyTiles(tile, first_key, self.settings.promote_every or 0)
+        rescales = None if p.maxima is None else (p.maxima[..., 1:] / p.maxima[..., :-1]).contiguous()
+        a, b = left.core.contiguous(), v.core.contiguous()
+        total = _scaled_back(tiled_product(a, b, program.step, program.grid, tiles, rescales), left, v)
         return total if p.maxima is None else total.mul_(p.maxima[..., :1])

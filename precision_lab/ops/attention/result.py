@@ -86,11 +86,16 @@ class AttentionResult(Displayed):
     """The result of `attention`. `values` holds it in float32, and `settings` is the `Attention` used."""
 
     def __init__(
-        self, arguments: AttentionArguments, settings: Attention, gpu: GPU | None, seed: int | None
+        self,
+        arguments: AttentionArguments,
+        settings: Attention,
+        gpu: GPU | None,
+        seed: int | None,
+        in_bfloat16: bool,
     ) -> None:
         self.settings, self.hardware, self._arguments = settings, gpu, arguments
         self._caster = Caster(settings, seed)
-        self._products = Products(self._caster, settings.core_programs(gpu))
+        self._products = Products(self._caster, settings.core_programs(gpu), in_bfloat16)
         self.stored_inputs = self._caster.inputs(arguments.q, arguments.k, arguments.v)
         self.accumulator = AttentionPass(arguments, self._products, self.stored_inputs).forward()
         self.output = self._caster.output(self.accumulator)
@@ -99,6 +104,9 @@ class AttentionResult(Displayed):
     @property
     def kernel(self) -> str:
         program, every = self._products.output_program, self.settings.promote_every or 0
+        if narrow := [name for name, is_narrow in self._products.ran_in_bfloat16.items() if is_narrow]:
+            other = "" if len(narrow) == 2 else ", and the other product in float32"
+            return f"{' and '.join(narrow)} of the quantised values on bf16 tensor cores into float32{other}"
         if program is None:
             return "float32 products of the quantised values"
         return program.description + (

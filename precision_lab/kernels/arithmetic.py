@@ -27,12 +27,12 @@ INF = float("inf")
 FLOAT32_MAX = 3.4028234663852886e38
 FLOAT32_MIN_NORMAL = 2.0**-126
 TOP_BINADE = 2.0**127
-INT32_MIN = -(2**31)
 CLIP_MARGIN = 1 + 2.0**-20  # an amax can come back this much smaller from its scales' own rounding
 
 # Codes start at 2 because Triton compiles a separate kernel for an argument that is 0 or 1.
-# `Grid.rounding`. NEAREST_EVEN_EXPONENT is for formats with no mantissa.
-NEAREST_EVEN, NEAREST_EVEN_EXPONENT, NEAREST_AWAY, DIRECTED, STOCHASTIC = range(2, 7)
+# `Grid.rounding`. NEAREST_EVEN_EXPONENT is for formats with no mantissa, and NEAREST_EVEN_WIDE for those that
+# saturate but are too wide for `saturate_to_even`.
+NEAREST_EVEN, NEAREST_EVEN_EXPONENT, NEAREST_EVEN_WIDE, NEAREST_AWAY, DIRECTED, STOCHASTIC = range(2, 8)
 # `Grid.kind`. SHORT_NF4 has NF4's levels rounded to four decimals.
 FLOAT, INTEGER, NF4, SHORT_NF4 = range(2, 6)
 # `Grid.scaling`: times the encode scale, or over the decode scale. DIVIDE_AND_SHIFT adds the zero point
@@ -100,13 +100,25 @@ def in_steps(x: Lanes, grid: Grid) -> Any:
     return x * from_bits(bits(like(x, INF)) - bits(power)) * grid.half_steps, power
 
 
-def round_to_even(x: Lanes, grid: Grid) -> Lanes:
-    steps, power = in_steps(x, grid)
-    return rint(steps) * grid.eps * power
+def with_sign_of(x: Lanes, magnitude: Lanes) -> Lanes:
+    return from_bits(bits(magnitude) | (bits(x) ^ bits(absolute(x))))
+
+
+def saturate_to_even(x: Lanes, grid: Grid) -> Lanes:
+    """Returns x clipped and rounded to nearest even, by Veltkamp's splitting.
+
+    `pivot` is so large that its last bit is worth one step of the grid, so the inner subtraction rounds.
+    """
+    one = like(x, 1.0)
+    last_bit = from_bits(bits(one) + 1) - one
+    splitter = from_bits(bits(like(x, grid.eps)) - bits(last_bit) + bits(one)) + 1  # eps / last_bit + 1
+    magnitude = where(absolute(x) > grid.largest, grid.largest, absolute(x))
+    pivot = maximum(magnitude, grid.min_normal) * splitter
+    return with_sign_of(x, pivot - (pivot - magnitude))
 
 
 def round_magnitude(x: Lanes, grid: Grid, index: Lanes, key_low: Lanes, key_high: Lanes) -> Lanes:
-    """Returns |x| rounded to the grid's spacing, under any rounding but NEAREST_EVEN."""
+    """Returns |x| rounded to the grid's spacing, under the roundings that `rint` cannot do."""
     magnitude = absolute(x)
     steps, power = in_steps(magnitude, grid)
     whole = floor(steps)
@@ -133,16 +145,19 @@ def round_magnitude(x: Lanes, grid: Grid, index: Lanes, key_low: Lanes, key_high
 
 def round_to_grid(x: Lanes, grid: Grid, index: Lanes, key_low: Lanes, key_high: Lanes) -> Lanes:
     """Returns x rounded once to the grid. Only stochastic rounding reads the index and the key."""
-    if grid.rounding == NEAREST_EVEN:
-        rounded = round_to_even(x, grid)
+    if grid.rounding == NEAREST_EVEN and grid.clips_at > 0:
+        rounded = saturate_to_even(x, grid)
     else:
-        rounded = round_magnitude(x, grid, index, key_low, key_high)
-        rounded = from_bits(bits(rounded) | (bits(x) ^ bits(absolute(x))))
-    if grid.clips_at > 0:
-        rounded = where(rounded > grid.largest, grid.largest, rounded)
-        rounded = where(rounded < -grid.largest, -grid.largest, rounded)
-    else:
-        rounded = where(absolute(rounded) > grid.largest, rounded * grid.overflow, rounded)
+        if grid.rounding == NEAREST_EVEN or grid.rounding == NEAREST_EVEN_WIDE:
+            steps, power = in_steps(x, grid)
+            rounded = rint(steps) * grid.eps * power
+        else:
+            rounded = with_sign_of(x, round_magnitude(x, grid, index, key_low, key_high))
+        if grid.clips_at > 0:
+            rounded = where(rounded > grid.largest, grid.largest, rounded)
+            rounded = where(rounded < -grid.largest, -grid.largest, rounded)
+        else:
+            rounded = where(absolute(rounded) > grid.largest, rounded * grid.overflow, rounded)
     if grid.unsigned == 0:
         rounded = where(rounded == 0, 0.0, rounded)
     return rounded
@@ -238,40 +253,30 @@ def tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, counts: Lanes, sum
     `counts` are the first three fields of `kernels.Totals`, and `sums` are its five sums, which keep their
     type. Zeros add nothing, so drivers pad with them.
     """
-    kept, size = value != 0, absolute(element - grid.centre)
-    flushed = ~kept & (x != 0)
-    clipped = kept & (size == grid.clips_at) & (absolute(x) > absolute(value) * CLIP_MARGIN)
-    subnormal = kept & (size < grid.min_normal)
+    # Joining comparisons is slow without AVX-512, so each one picks an operand of the next.
+    lost = value == 0
+    size = where(lost, INF, absolute(element - grid.centre))
+    flushed = where(lost, x, 0.0) != 0
+    clipped = where(size == grid.clips_at, absolute(x), 0.0) > absolute(value) * CLIP_MARGIN
     error, signal = like(sums[0], value - x), like(sums[0], x)
     square = error * error
     counts = (
         where(clipped, counts[0] + 1, counts[0]),
         where(flushed, counts[1] + 1, counts[1]),
-        where(subnormal, counts[2] + 1, counts[2]),
+        where(size < grid.min_normal, counts[2] + 1, counts[2]),
     )
     sums = (
         sums[0] + signal * signal,
         sums[1] + error,
-        where(clipped, sums[2] + square, sums[2]),
-        where(flushed, sums[3] + square, sums[3]),
-        where(clipped | flushed, sums[4], sums[4] + square),
+        sums[2] + where(clipped, square, 0.0),
+        sums[3] + where(lost, square, 0.0),
+        sums[4] + where(clipped, 0.0, where(lost, 0.0, square)),
     )
     return counts, sums
 
 
-def needs_full_tally(element: Lanes, value: Lanes, grid: Grid) -> Lanes:
-    """Returns True for each float32 lane that was rounded to 0, a subnormal or the largest element.
-
-    It is False only for a lane that `tally_rounded` can add.
-    """
-    # Joining comparisons is slow without AVX-512. This offset wraps what is below the range to above it.
-    offset = INT32_MIN - bits(like(value, grid.min_normal))
-    stored = bits(where(value == 0, 0.0, absolute(element)))
-    return stored + offset >= bits(like(value, grid.largest)) + offset
-
-
 def tally_rounded(x: Lanes, value: Lanes, sums: Lanes) -> Any:
-    """Returns the sums that `tally` would, at a third of the cost, where no lane `needs_full_tally`."""
+    """Returns the sums that `tally` would, at a third of the cost, if it would count nothing."""
     error = value - x
     return sums[0] + x * x, sums[1] + error, sums[2], sums[3], sums[4] + error * error
 

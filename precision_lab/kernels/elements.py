@@ -27,7 +27,8 @@ SHORT_NF4_LEVELS = tuple(round(level, 4) for level in NF4_LEVELS)  # as torchao 
 def clamp_to_range(x: Lanes, grid: Grid) -> Lanes:
     """Returns x held between the ends of a grid that saturates. NaN stays NaN."""
     lowest = like(x, grid.centre) - grid.clips_at
-    return where(x < lowest, lowest, where(x > grid.largest, grid.largest, x))
+    x = where(x > grid.largest, grid.largest, x)
+    return where(x < lowest, lowest, x)
 
 
 def pick_neighbour(x: Lanes, below: Lanes, above: Lanes, grid: Grid, noise: Lanes) -> Lanes:

@@ -25,6 +25,10 @@ def make_grid(format: Format, rounding: str, saturate: bool) -> Grid:
         return _listed_grid(format, code, direction)
     if code == arithmetic.NEAREST_EVEN and format.mantissa_bits == 0:
         code = arithmetic.NEAREST_EVEN_EXPONENT
+    # Splitting drops at least two of float32's bits, and multiplies by about 2 to the power of their number.
+    splits = format.mantissa_bits <= 21 and max(format.max, format.min_normal) * format.eps < 2.0**104
+    if code == arithmetic.NEAREST_EVEN and saturate and not splits:
+        code = arithmetic.NEAREST_EVEN_WIDE
     return Grid(
         rounding=code,
         direction=direction,

@@ -73,6 +73,19 @@ def test_custom_formats_equal_gfloat(seed, device):
         check_against_gfloat(format, info, probes(info, dtype, 256)[::3].copy(), device)
 
 
+@pytest.mark.parametrize("mantissa_bits", range(1, 24))
+def test_saturating_changes_nothing_within_the_range(mantissa_bits):
+    """The two round in different ways. The larger ranges lie either side of the limit of splitting."""
+    ulps = torch.arange(-4096, 4096, dtype=torch.int32)
+    ties = (2 * ulps + 1) << max(22 - mantissa_bits, 0)
+    for top in 8, min(103 + mantissa_bits, 127), min(104 + mantissa_bits, 127):
+        format = lab.Format(4, mantissa_bits, 14 - top)
+        powers = torch.tensor([format.min_normal, 2.0 ** (top - 1), 2.0**top]).view(torch.int32)
+        x = (powers[:, None] + torch.cat([ulps, ties - 1, ties, ties + 1])).view(torch.float32)
+        x = x[x.abs() <= format.max]
+        assert_same_bits(lab.cast(x, format, saturate=True), lab.cast(x, format, saturate=False))
+
+
 @pytest.mark.parametrize("name", ML_DTYPES)
 def test_equals_ml_dtypes(name, device):
     x, saturate = probes(INFO[name], np.float32), INFO[name].k < 8

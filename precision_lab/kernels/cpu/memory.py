@@ -49,9 +49,15 @@ def read(x: Memory, start: int, count: int) -> Any:
 
 
 @inline
+def top_half(x: Any) -> Any:
+    """Returns the first 16 bits of float32 lanes, which are all of a bfloat16."""
+    return lanes(np.int16, bits(x) >> 16)
+
+
+@inline
 def write(x: Memory, start: int, count: int, values: Any) -> None:
     if x[1] == 2:
-        store(pointer(x[0], np.int16), start, count, bits(values) >> 16)
+        store(pointer(x[0], np.int16), start, count, top_half(values))
     else:
         store(pointer(x[0], np.float32), start, count, values)
 

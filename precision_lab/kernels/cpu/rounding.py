@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ..arithmetic import DIVIDE, FLOAT, INTEGER, MULTIPLY, NEAREST_EVEN, Grid
+from ..arithmetic import DIVIDE, FLOAT, INTEGER, MULTIPLY, NEAREST_EVEN, STOCHASTIC, Grid
 from .bound import arithmetic
 from .memory import Memory, Noise, noise_at, read, write
 from .simd import LANES, broadcast, lanes, load, pointer, store
@@ -97,13 +97,11 @@ def round_row(row: RowAddresses, outer: Any, grid: Grid, noise: Noise) -> None:
     """Scales and rounds a run of values, and stores the results."""
     span, i, zero_point = row.span, 0, lanes(np.float32, 0.0)
     if not row.zero_points and not row.outers:  # the settings of the presets have loops of their own
-        if (
-            grid.rounding == NEAREST_EVEN
-            and grid.clips_at > 0
-            and grid.unsigned < 0
-            and grid.scaling == MULTIPLY
-        ):
+        saturates = grid.clips_at > 0 and grid.unsigned < 0 and grid.scaling == MULTIPLY
+        if saturates and grid.rounding == NEAREST_EVEN:
             i = _round_whole_vectors(row, outer, with_constants(grid, NEAREST_EVEN, True), noise)
+        elif saturates and grid.rounding == STOCHASTIC:
+            i = _round_whole_vectors(row, outer, with_constants(grid, STOCHASTIC, True), noise)
         elif has_plain_integers(grid):
             i = _round_whole_vectors(row, outer, as_plain_integers(grid), noise)
     block = i // span

@@ -205,7 +205,11 @@ from_bits = _reinterpret({types.int32: types.float32, types.int64: types.float64
 @intrinsic
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(values[0], *_aligned(context, builder, signature.args[1:], values[1:]))
+        picked = builder.select(values[0], *_aligned(context, builder, signature.args[1:], values[1:]))
+        if not signature.return_type.is_float:
+            return picked
+        # Without the fence LLVM joins this mask to the next, and on AVX2 it packs masks into bytes to do so.
+        return _call(builder, f"llvm.arithmetic.fence.{_suffix(picked.type)}", picked.type, picked)
 
     return _lane_type((a, b))(mask, a, b), emit
 
@@ -288,11 +292,20 @@ pair_max = _binary(_pair_max)  # the larger of each two neighbours in two vector
 
 @intrinsic
 def any_lane(_: Any, mask: Any) -> Any:
+    """Returns whether some lane is set. Registers are allotted as if that were rare."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         packed = ir.IntType(LANES)
-        return builder.icmp_unsigned("!=", builder.bitcast(values[0], packed), packed(0))
+        found = builder.icmp_unsigned("!=", builder.bitcast(values[0], packed), packed(0))
+        return _call(builder, "llvm.expect.i1", found.type, found, found.type(0))
 
     return types.boolean(mask), emit
+
+
+@intrinsic
+def never_inline(_: Any) -> Any:
+    """Keeps the calling function apart. Inside a larger one, LLVM spills the registers of a hot loop."""
+    return types.void(), lambda _, builder, *__: builder.function.attributes.add("noinline")
 
 
 @intrinsic

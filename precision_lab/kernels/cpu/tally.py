@@ -8,13 +8,17 @@ import torch
 from ..arithmetic import Grid
 from ..jobs import SCALE
 from .bound import arithmetic
-from .memory import Memory, memory, read
+from .memory import Memory, memory, read, top_half
 from .simd import (
     LANES,
     any_lane,
     lane_max,
     lane_sum,
     lanes,
+    like,
+    load,
+    never_inline,
+    pointer,
     prefetch,
     stack_integers,
 )
@@ -23,6 +27,7 @@ from .threads import compiled, inline, serial
 TILE = 1 << 14  # elements; a tile is read twice and should still be in cache the second time
 RUN = 1 << 11  # about this many elements are summed in float32 before the sum moves to float64
 MOST_VECTORS = 2 * RUN // LANES
+INT16_MIN = -(2**15)
 
 
 @inline
@@ -52,15 +57,20 @@ def _tally_rounded(
 ) -> Any:
     """Returns the amax, the sums of the vectors that were merely rounded, and the count of the others.
 
-    The others need the full tally, and their starts are written to `deferred`.
+    The others have a 0, a subnormal or the largest element, and their starts are written to `deferred`.
     """
+    never_inline()
     zero = lanes(np.float32, 0.0)
     amax, sums, waiting = zero, (zero, zero, zero, zero, zero), 0
+    # The top 16 bits of an element are enough. This offset wraps what is below the range to above it.
+    offset = INT16_MIN - top_half(like(zero, grid.min_normal))
+    limit = top_half(like(zero, grid.largest)) + offset - 1
     for i in range(start, stop, LANES):
         _prefetch(x, elements, values, i)
         exact, element, value = _read_all(x, elements, values, i, LANES)
         amax = arithmetic.larger_magnitude(amax, exact)
-        if any_lane(arithmetic.needs_full_tally(element, value, grid)):
+        stored = load(pointer(elements[0], np.int16), i, LANES) if elements[1] == 2 else top_half(element)
+        if any_lane((stored & 0x7FFF) + offset > limit) or any_lane(value == 0):
             deferred[waiting], waiting = i, waiting + 1
         else:
             sums = arithmetic.tally_rounded(exact, value, sums)

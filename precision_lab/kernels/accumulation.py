@@ -11,7 +11,7 @@ A tensor core's step has three parts, and the drivers supply the loops over its 
 from typing import NamedTuple
 
 from .arithmetic import INF, NEAREST_EVEN, TOP_BINADE, Grid, Lanes, binade, round_nearest
-from .primitives import absolute, bits, from_bits, like, maximum, minimum, trunc, where, widen
+from .primitives import bits, from_bits, like, maximum, minimum, trunc, where, widen
 
 
 class CoreStep(NamedTuple):
@@ -51,22 +51,31 @@ def scale_power(scale: Lanes, step: CoreStep) -> Lanes:
 
 
 def per_unit(largest: Lanes, step: CoreStep) -> Lanes:
-    """Returns 2^F / largest, in float64. A term times this is a count of units."""
+    """Returns 2^F / largest. A term times this is a count of units."""
     return from_bits(bits(like(largest, INF)) - bits(largest)) * (step.units * 0.5)
+
+
+def from_units(units: Lanes, per_unit: Lanes) -> Lanes:
+    """Returns the number that a count of units stands for."""
+    return units * from_bits(bits(like(units, INF)) - bits(per_unit)) * 0.5
+
+
+def cut_mantissa(x: Lanes, grid: Grid) -> Lanes:
+    """Returns x cut toward zero to the grid's precision, whatever its size."""
+    return from_bits(bits(x) & (bits(like(x, 1.0)) - bits(like(x, 1.0) + grid.eps)))
 
 
 def finish_step(units: Lanes, per_unit: Lanes, grid: Grid) -> Lanes:
     """Returns the new running sum, from a count of units, in float64. It is never −0."""
-    total = units * from_bits(bits(like(units, INF)) - bits(per_unit)) * 0.5
+    total = from_units(units, per_unit)
     if grid.rounding == NEAREST_EVEN:
         total = round_nearest(total, grid)
     else:
-        # Cut toward zero. Unlike an IEEE cut, a sum of 2^128 or more then overflows.
-        mask = bits(like(total, 1.0)) - bits(like(total, 1.0) + grid.eps)
-        per_spacing = from_bits(bits(like(total, INF)) - bits(like(total, grid.min_normal))) * grid.half_steps
-        subnormal = trunc(total * per_spacing) * grid.eps * grid.min_normal
-        total = where(absolute(total) < grid.min_normal, subnormal, from_bits(bits(total) & mask))
-    return where(total == 0, 0.0, total)
+        # Cut toward zero, first to whole subnormals. Unlike an IEEE cut, a sum of 2^128 or more overflows.
+        spacing = like(total, grid.min_normal) * grid.eps
+        per_spacing = from_bits(bits(like(total, INF)) - bits(spacing)) * 0.5
+        total = cut_mantissa(trunc(total * per_spacing) * spacing, grid)
+    return total + 0.0
 
 
 def promote(total: Lanes, partial: Lanes, scale_a: Lanes, scale_b: Lanes) -> Lanes:

@@ -99,6 +99,17 @@ def test_ordinary_and_long_products_equal_mma_sim(gpu, left, right, accumulate, 
             assert_same_bits(lab.gemm(x, y, c, (left, right), accumulate, hardware=gpu).values, expected)
 
 
+@pytest.mark.parametrize(("gpu", "format"), [("a100", "tf32"), ("h100", "bf16")])
+@pytest.mark.parametrize("exponent", [-52, -49, 48, 52])
+def test_products_near_the_limits_of_aligning_in_float32(gpu, format, exponent, mma_sim):
+    a, b = (lab.cast((1 + torch.rand(n, 150)) * 2.0**exponent, format) for n in (19, 21))
+    a[::2, 16:] = 0  # what is left after these rows cancel must outlast steps with no product
+    a[::2, 8:16], b[:, 9:16] = -a[::2, :8], b[:, 1:8]
+    c = torch.randn(19, 21).sign() * 2.0 ** (2 * exponent)
+    got = lab.gemm(a, b.T, c, format, hardware=gpu).values
+    assert_same_bits(got, mma_sim.product(gpu, a, b.T, c, (format, format), "fp32"))
+
+
 def test_an_operand_stored_in_e5m2_keeps_its_infinity():
     x = torch.tensor([math.inf])
     assert lab.gemm(x, x, inputs="e5m2", hardware="h100").values == 57344**2

@@ -4,7 +4,6 @@ Plain `pytest` runs the quick tier, which needs no model from the Hub, no Chromi
 `--all` adds the tests that are marked `slow` or `browser`.
 """
 
-import dataclasses
 import os
 import tempfile
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from harness.browser import CHROMIUM
+from stand_ins.triton_interpreter import prepare_interpreter
 
 from precision_lab import kernels
 
@@ -96,26 +96,6 @@ def reference():
     return load
 
 
-def _speed_up(interpreter, monkeypatch):
-    """The interpreter scans Triton's whole language at each call of a helper, which is most of its time."""
-    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch(function)
-        return scopes[function.__module__]
-
-    def fresh_launch(*arguments, **options):
-        scopes.clear()
-        return launch(*arguments, **options)
-
-    # Only a debug run reads the checks for overflow, which take a third of the rest.
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
-
-
 @pytest.fixture(
     params=[
         "numba",
@@ -128,7 +108,7 @@ def device(request, monkeypatch):
     if request.param == "triton":
         if HAS_GPU:
             pytest.skip("the Triton kernels run on the GPU instead")
-        _speed_up(pytest.importorskip("triton.runtime.interpreter"), monkeypatch)
+        prepare_interpreter(monkeypatch)
         monkeypatch.setattr(kernels.drivers, "driver_for", lambda x, job: kernels.drivers.load("gpu." + job))
     with np.errstate(all="ignore"):  # the interpreter computes in NumPy
         yield torch.device("cuda" if request.param == "cuda" else "cpu")

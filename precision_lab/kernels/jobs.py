@@ -71,6 +71,7 @@ class Job(NamedTuple):
     """All that a cast needs to know besides its tensors."""
 
     stack: Stack
+    itemsize: int  # of the float32 or bfloat16 that is read
     rule: ScaleRule
     grid: Grid
     scale_grid: Grid

@@ -71,4 +71,12 @@ def job_for(
     stack = Stack(rows, columns, matrices, ragged is not None, transposed, *block)
     rotation = hadamard_matrix(ROTATED, x.device) if scheme.hadamard else None
     rule = rule_for(x.dtype, scheme, rule)
-    return Job(stack, rule, scheme.grid, kernels.scale_grid(rule), rotation, has_history)
+    return Job(
+        stack,
+        2 if x.dtype == torch.bfloat16 else 4,
+        rule,
+        scheme.grid,
+        kernels.scale_grid(rule),
+        rotation,
+        has_history,
+    )

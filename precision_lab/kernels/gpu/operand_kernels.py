@@ -13,9 +13,9 @@ from .. import jobs
 from ..arithmetic import Grid, ScaleRule
 from .bound import arithmetic
 from .launching import in_vectors, revealed
-from .primitives import Lanes, bits, like, maximum
+from .primitives import Lanes, bits, maximum
 from .stacks import ragged_band, token_range
-from .tally import add_totals, raise_to, tally_tile
+from .tally import add_totals, amax_of, raise_to, tally_tile
 
 WHOLE = tl.constexpr(1 << 30)  # the side of a block that is a whole axis
 UNSCALED = tl.constexpr(jobs.UNSCALED)
@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
     format: int = 0
     scaling: int = 0
     rule: int = 0
+    is_usual: bool = False  # whether the format saturates and has a −0
     draws_by_columns: bool = False  # whether stochastic rounding counts positions down the columns
     content: int = 0  # of the first target
     is_flipped: bool = False  # whether it is column-major
@@ -85,7 +86,9 @@ def _place(program: Lanes, ends: Lanes, sizes: Lanes, tiling: tl.constexpr) -> L
     band = program // sizes.programs_across
     left = program % sizes.programs_across * sizes.turns * tiling.width
     if tiling.slots:
-        number, start, rows, top = ragged_band(ends, band, sizes.matrices, sizes.rows, tiling.height, tiling.slots)
+        number, start, rows, top = ragged_band(
+            ends, band, sizes.matrices, sizes.rows, tiling.height, tiling.slots
+        )
         has_work = (number < sizes.matrices) & (top < rows)
     else:
         number, rows, top = band // sizes.bands, sizes.rows, band % sizes.bands * tiling.height
@@ -113,8 +116,7 @@ def _in_parts(x: Lanes, tiling: tl.constexpr) -> Lanes:
 
 @triton.jit
 def _part_amaxes(x: Lanes, tiling: tl.constexpr) -> Lanes:
-    magnitudes = _in_parts(arithmetic.larger_magnitude(like(x, 0.0), x), tiling)
-    return tl.max(tl.max(magnitudes, 3, keep_dims=True), 1, keep_dims=True)
+    return amax_of(tl.max(tl.abs(_in_parts(x, tiling)), 3, keep_dims=True), 1)
 
 
 @triton.jit
@@ -122,7 +124,9 @@ def _blocks(place: Lanes, left: Lanes, tiling: tl.constexpr) -> Lanes:
     """Returns the block of each of a tile's parts, down and across."""
     tops = place.top + tl.arange(0, tiling.height // tiling.part_height) * tiling.part_height
     lefts = left + tl.arange(0, tiling.width // tiling.part_width) * tiling.part_width
-    return (tops // tiling.block_height)[:, None, None, None], (lefts // tiling.block_width)[None, None, :, None]
+    return (tops // tiling.block_height)[:, None, None, None], (lefts // tiling.block_width)[
+        None, None, :, None
+    ]
 
 
 @triton.jit
@@ -195,6 +199,9 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
     x, totals, scales, amaxes, ends, history, slots, keys, key_low, key_high = tensors[:10]
     numbers, target_sizes, scale_sizes, rule, grid, scale_grid = settings
     grid = Grid(tiling.rounding, *grid[1:-2], tiling.format, tiling.scaling)
+    if tiling.is_usual:
+        grid = Grid(*grid[:7], grid.largest, -1.0, 0.0, *grid[-2:])
+        tl.assume(grid.clips_at > 0)
     scale_grid = Grid(arithmetic.NEAREST_EVEN, *scale_grid[1:])
     rule, sizes = ScaleRule(tiling.rule, *rule[1:]), _sizes(numbers, tiling)
     is_one_block: tl.constexpr = tiling.block_height == WHOLE and tiling.block_width == WHOLE
@@ -206,8 +213,9 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
         shared = zero
         if history is not None:
             shared = tl.load(history + tl.load(slots + place.number))
-        if tiling.rule == arithmetic.TWO_LEVEL:
-            shared = tl.load(amaxes + place.number).to(tl.float32, bitcast=True)
+        if amaxes is not None and (is_one_block or tiling.rule == arithmetic.TWO_LEVEL):
+            whole_amax = tl.load(amaxes + place.number).to(tl.float32, bitcast=True)
+            shared = whole_amax if tiling.rule == arithmetic.TWO_LEVEL else shared
         outer = arithmetic.outer_scale(shared, rule, grid)
         sums, special, amax, largest_scale = tl.zeros((8,), tl.float64), tl.zeros((), tl.int64), zero, zero
         left = place.left
@@ -215,7 +223,9 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
             i, j, offsets, inside = _tile(place, left, sizes, tiling)
             exact = tl.load(x + offsets, inside, 0.0).to(tl.float32)
             where, exists = _amax_offsets(place, left, sizes, tiling)
-            if amaxes is not None and tiling.rule != arithmetic.TWO_LEVEL:
+            if amaxes is not None and is_one_block:  # so that its scales are derived only once
+                part_amaxes = whole_amax + tl.zeros((1, 1, 1, 1), tl.float32)
+            elif amaxes is not None and tiling.rule != arithmetic.TWO_LEVEL:
                 part_amaxes = tl.load(amaxes + where, exists, 0).to(tl.float32, bitcast=True)
             else:
                 part_amaxes = _part_amaxes(exact, tiling)
@@ -225,21 +235,44 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
             block_scales = encode, decode, zero, outer
             element, value = arithmetic.quantize_value(_in_parts(exact, tiling), block_scales, grid, noise)
             unscaled = (element if is_one_block else element * decode).reshape(exact.shape)
-            element, value = element.reshape(exact.shape), tl.where(inside, value.reshape(exact.shape), 0.0)
+            element, value = element.reshape(exact.shape), value.reshape(exact.shape)
 
             tile, results = (place, i, j), (value, element, unscaled)  # in the order of `Target.content`
             if len(target_sizes) > 0:
-                _store(tensors[10], target_sizes[0], tile, results, tiling.content, tiling.is_flipped, tiling.target_vector)
+                _store(
+                    tensors[10],
+                    target_sizes[0],
+                    tile,
+                    results,
+                    tiling.content,
+                    tiling.is_flipped,
+                    tiling.target_vector,
+                )
             if len(target_sizes) > 1:
-                _store(tensors[11], target_sizes[1], tile, results, tiling.second_content, tiling.second_is_flipped, tiling.second_vector)
+                _store(
+                    tensors[11],
+                    target_sizes[1],
+                    tile,
+                    results,
+                    tiling.second_content,
+                    tiling.second_is_flipped,
+                    tiling.second_vector,
+                )
             if scales is not None and tiling.content == UNSCALED:
                 tl.store(scales + place.number, tl.max(decode) * outer if is_one_block else outer)
             elif scales is not None:
                 rows, columns, row_step, column_step = _in_int32(scale_sizes)
                 down, across = _blocks(place, left, tiling)
-                tl.store(scales + down * row_step + across * column_step, decode, (down < rows) & (across < columns))
+                tl.store(
+                    scales + down * row_step + across * column_step,
+                    decode,
+                    (down < rows) & (across < columns),
+                )
 
-            tile_sums, tile_special, tile_amax = tally_tile(exact, element, value, grid)
+            tile_amax = tl.max(part_amaxes)
+            tile_sums, tile_special = tally_tile(
+                exact, element, value, inside, tile_amax, grid, tiling.vector
+            )
             sums, special, amax = sums + tile_sums, special + tile_special, maximum(tile_amax, amax)
             largest_scale = maximum(tl.max(tl.where(exists, decode, 0.0)), largest_scale)
             left += tiling.width

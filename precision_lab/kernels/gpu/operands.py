@@ -18,12 +18,14 @@ from .stacks import slots_for
 TILE, WARPS, WHOLE = 1 << 12, 8, operand_kernels.WHOLE.value
 TILES = {(1, 128): (32, 128), (128, 1): (128, 32)}  # by the block. The others are 64 × 64.
 PROGRAMS = 1 << 12  # beyond about this many, each takes several tiles, so that few add to the same totals
+REGISTERS = 128  # so that two programs share a multiprocessor, and one computes while the other waits
 NO_KEY = hidden((0, 0))
 _zeros: dict[int, Zeros] = {}  # for each stream, so that a kernel never runs before its zeros are written
 
 
-def _vector(length: int) -> int:
-    return 1 if length % 8 else 8
+def _vector(length: int, itemsize: int) -> int:
+    """Returns how many neighbours a thread moves at once, along an axis of this length."""
+    return 1 if length % (16 // itemsize) else 16 // itemsize
 
 
 def _in_memory(job: Job, sides: tuple[int, ...]) -> Pair:
@@ -31,7 +33,9 @@ def _in_memory(job: Job, sides: tuple[int, ...]) -> Pair:
     return (sides[-1], sides[-2]) if job.stack.is_transposed else (sides[-2], sides[-1])
 
 
-def _cover(job: Job, tile: Pair, block: Any, extent: Any, most_programs: int) -> tuple[Tiling, Sizes]:
+def _cover(
+    job: Job, itemsize: int, tile: Pair, block: Any, extent: Any, most_programs: int
+) -> tuple[Tiling, Sizes]:
     """Returns how programs cover this extent of each of the job's matrices."""
     stack, (bands, across) = job.stack, map(triton.cdiv, extent, tile)
     all_bands = stack.rows // tile[0] + stack.matrices if stack.is_ragged else bands * stack.matrices
@@ -39,7 +43,7 @@ def _cover(job: Job, tile: Pair, block: Any, extent: Any, most_programs: int) ->
     turns = triton.cdiv(across, programs_across)
     sizes = Sizes(*stack[:3], bands, programs_across, turns, all_bands * programs_across)
     slots = slots_for(stack.matrices) if stack.is_ragged else 0
-    return Tiling(*tile, *map(min, block, tile), *block, _vector(stack.columns), slots), sizes  # type: ignore[call-arg]
+    return Tiling(*tile, *map(min, block, tile), *block, _vector(stack.columns, itemsize), slots), sizes  # type: ignore[call-arg]
 
 
 class _Passes:
@@ -56,28 +60,34 @@ class _Passes:
         knows_scale = kind == FIXED or (kind == DELAYED and job.has_history)
         if kind == TWO_LEVEL or (not knows_scale and (block[0] > tile[0] or block[1] > tile[1])):
             block = (WHOLE, WHOLE) if kind == TWO_LEVEL else block
-            bands = (stack.rows if stack.is_ragged else stack.rows * stack.matrices) // block[0] + stack.matrices
+            bands = (stack.rows if stack.is_ragged else stack.rows * stack.matrices) // block[
+                0
+            ] + stack.matrices
             self.amaxes = triton.next_power_of_2(max(bands * triton.cdiv(stack.columns, block[1]), 4))
         elif job.rotation is None:
             return None
         tile = tile if job.rotation is None else (ROTATED, TILE // ROTATED)
-        tiling, sizes = _cover(job, tile, block, stack[:2], WHOLE)
+        tiling, sizes = _cover(job, job.itemsize, tile, block, stack[:2], WHOLE)
         return tiling, sizes.programs, (hidden(sizes),)
 
     def _second(self, job: Job, tile: Pair, block: Pair) -> tuple[Tiling, int, Any]:
-        stack, grid = job.stack, job.grid
+        stack, grid, itemsize = job.stack, job.grid, job.itemsize if job.rotation is None else 2
         extents, forms, target_sizes = [stack[:2]], [], []
         for target in job.targets:
             (rows, columns), (down, across) = _in_memory(job, target.shape), _in_memory(job, target.strides)
             extents.append((rows, columns))
-            forms += [target.content, down < across, _vector(rows if down < across else columns)]
+            forms += [
+                target.content,
+                down < across,
+                _vector(rows, target.dtype.itemsize) if down < across else _vector(columns, itemsize),
+            ]
             target_sizes.append(hidden((0 if stack.is_ragged else rows, columns)))
         scale_sizes = 0, 0, 0, 0
         if job.scales and len(job.scales.shape) == 2:
             scale_sizes = *_in_memory(job, job.scales.shape), *_in_memory(job, job.scales.strides)
             extents.append((scale_sizes[0] * block[0] % WHOLE, scale_sizes[1] * block[1] % WHOLE))
-        tiling, sizes = _cover(job, tile, block, map(max, *extents, (0, 0)), PROGRAMS)
-        kinds = grid.rounding, grid.kind, grid.scaling, job.rule.kind
+        tiling, sizes = _cover(job, itemsize, tile, block, map(max, *extents, (0, 0)), PROGRAMS)
+        kinds = grid.rounding, grid.kind, grid.scaling, job.rule.kind, grid.clips_at > 0 > grid.unsigned
         draws_by_columns = stack.is_transposed and grid.rounding == STOCHASTIC
         settings = hidden(sizes), tuple(target_sizes), hidden(scale_sizes), job.rule, grid, job.scale_grid
         return Tiling(*tiling[:8], *kinds, draws_by_columns, *forms), sizes.programs, settings  # type: ignore[call-arg]
@@ -85,7 +95,7 @@ class _Passes:
 
 def _launch(kernel: Any, passes: list[tuple[Tiling, int, Any]]) -> Launch:
     tilings, programs, settings = zip(*passes, strict=True)
-    return Launch(kernel, sum(programs), settings, *(*tilings, None)[:2], num_warps=WARPS)
+    return Launch(kernel, sum(programs), settings, *(*tilings, None)[:2], num_warps=WARPS, maxnreg=REGISTERS)
 
 
 @lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from ..layout import BlockScales, Layout, Pair
 from .bound import arithmetic
 from .launching import VECTOR, hidden, is_plain_float, launch, memory, narrowed, read, revealed, write
 from .primitives import Lanes, bits, like, maximum
-from .tally import add_totals, tally_tile, zero_totals
+from .tally import add_totals, amax_of, tally_tile, zero_totals
 from .tiles import PATCH_AXIS, WARPS, Tiling, block_amaxes, fills_tile, locate, patch_amaxes, tiling
 
 # In a block of up to this many tiles, each tile reads the others from the cache to find the block's amax.
@@ -138,7 +138,10 @@ def _quantize(
     )
     tl.store(values + offsets.offset, value, offsets.inside)
     write(elements, offsets.offset, element, offsets.inside)
-    add_totals(totals, *tally_tile(exact, element, tl.where(offsets.inside, value, 0.0), grid))
+    tile_amax, value = amax_of(exact), tl.where(offsets.inside, value, 0.0)
+    add_totals(
+        totals, *tally_tile(exact, element, value, offsets.inside, tile_amax, grid, shape[3]), tile_amax
+    )
 
 
 def quantize(

@@ -14,31 +14,67 @@ from .tiles import TILE, WARPS, locate, tiling
 
 
 @triton.jit
-def tally_tile(x: Lanes, element: Lanes, value: Lanes, grid: Grid) -> Lanes:
-    """Returns the counts and sums of `tally` in float64, the two counts of `set_aside` as one, and the amax.
+def amax_of(x: Lanes, axis: tl.constexpr = None) -> Lanes:
+    """Returns the largest magnitude, and keeps the axis. Triton's `max` skips NaN unless there is nothing else."""
+    largest = tl.max(absolute(x), axis, keep_dims=axis is not None)
+    return maximum(largest, like(largest, 0.0))
 
-    Inputs and values must be 0 outside the matrix.
+
+@triton.jit
+def _tally_in_turn(held: Lanes, grid: Grid, counts: Lanes, sums: Lanes, members: tl.constexpr) -> Lanes:
+    """Returns what `tally` does, adding one of each few neighbours at a time. All at once would not fit in registers."""
+    if members == 1:
+        counts, sums = arithmetic.tally(held[0], held[1], held[2], grid, counts, sums)
+    else:
+        halves = [x.reshape(x.numel // 2, 2).split() for x in held]
+        counts, sums = _tally_in_turn([half[0] for half in halves], grid, counts, sums, members // 2)
+        counts, sums = _tally_in_turn([half[1] for half in halves], grid, counts, sums, members // 2)
+    return counts, sums
+
+
+@triton.jit
+def _tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, vector: tl.constexpr) -> Lanes:
+    """Returns the three counts and the five sums, in order. A thread holds `vector` neighbours.
+
+    Joined, they take one reduction across the warps.
     """
-    amax, none = tl.max(arithmetic.larger_magnitude(like(x, 0.0), x)), tl.zeros(x.shape, tl.int32)
-    x, value, special = arithmetic.set_aside(x, value, (none, none))
-    # A power of two takes the largest magnitude to 2^31, where no square that matters leaves float32's range.
-    power = arithmetic.binade(tl.max(maximum(absolute(x), absolute(value)))) * 2.0**-30
-    power = maximum(power, like(power, arithmetic.FLOAT32_MIN_NORMAL))
-    gain, zero = from_bits(bits(like(power, arithmetic.INF)) - bits(power)), like(x, 0.0)
-    counts, sums = arithmetic.tally(
-        x * gain, element, value * gain, grid, (zero, zero, zero), (zero, zero, zero, zero, zero)
-    )
-    # Joined, they take one reduction across the warps.
+    zero = tl.zeros((x.numel // vector,), tl.float32)
+    held = [y.reshape(y.numel) for y in (x, element, value)]
+    counts, sums = _tally_in_turn(held, grid, (zero, zero, zero), (zero, zero, zero, zero, zero), vector)
     even = tl.join(tl.join(counts[0], sums[1]), tl.join(counts[2], sums[3]))
     odd = tl.join(tl.join(counts[1], sums[2]), tl.join(sums[0], sums[4]))
-    narrow, k, unit = (
-        tl.sum(tl.join(even, odd).reshape(x.numel, 8), 0),
-        tl.arange(0, 8),
-        power.to(tl.float64) * 0.5,
+    return tl.sum(tl.join(even, odd).reshape(zero.numel, 8), 0)
+
+
+@triton.jit
+def _tally_any_values(x: Lanes, element: Lanes, value: Lanes, grid: Grid, vector: tl.constexpr) -> Lanes:
+    """Returns what `tally_tile` does, for values that are not finite or whose squares leave float32's range."""
+    none, k = tl.zeros(x.shape, tl.int32), tl.arange(0, 8)
+    x, value, special = arithmetic.set_aside(x, value, (none, none))
+    # A power of two takes the largest magnitude to about 2^31.
+    power = arithmetic.binade(amax_of(maximum(absolute(x), absolute(value)))) * 2.0**-30
+    power = maximum(power, like(power, arithmetic.FLOAT32_MIN_NORMAL))
+    gain, unit = from_bits(bits(like(power, arithmetic.INF)) - bits(power)), power.to(tl.float64) * 0.5
+    totals = _tally(x * gain, element, value * gain, grid, vector).to(tl.float64)
+    both = tl.sum(special[0] + (special[1] << 16)).to(tl.int64)
+    return totals * tl.where(k < 3, 1.0, tl.where(k == 4, unit, unit * unit)), (both & 0xFFFF) + (
+        both >> 16 << 32
     )
-    totals = narrow.to(tl.float64) * tl.where(k < 3, 1.0, tl.where(k == 4, unit, unit * unit))
-    both = tl.sum(special[0] + (special[1] << 16))
-    return totals, (both & 0xFFFF).to(tl.int64) + ((both >> 16).to(tl.int64) << 32), amax
+
+
+@triton.jit
+def tally_tile(
+    x: Lanes, element: Lanes, value: Lanes, inside: Lanes, amax: Lanes, grid: Grid, vector: tl.constexpr
+) -> Lanes:
+    """Returns the counts and the sums of `tally` in float64, and the two counts of `set_aside` in one int64.
+
+    Outside the matrix, inputs must be 0, and values 0 or NaN. `amax` may be that of more than this tile.
+    """
+    narrow = _tally(x, element, value, grid, vector)
+    totals, special = narrow.to(tl.float64), tl.zeros((), tl.int64)
+    if not arithmetic.float32_suffices(amax, tl.sum(tl.abs(narrow))):
+        totals, special = _tally_any_values(x, element, tl.where(inside, value, 0.0), grid, vector)
+    return totals, special
 
 
 @triton.jit
@@ -66,7 +102,8 @@ def zero_totals(x: torch.Tensor) -> torch.Tensor:
 def _measure(totals: Lanes, stored: Lanes, axes: Lanes, grid: Grid, shape: tl.constexpr) -> None:
     offsets = locate(tl.program_id(0), axes, shape)
     exact, element, value = [read(x, offsets.offset, offsets.inside) for x in stored]
-    add_totals(totals, *tally_tile(exact, element, value, grid))
+    amax = amax_of(exact)
+    add_totals(totals, *tally_tile(exact, element, value, offsets.inside, amax, grid, shape[3]), amax)
 
 
 def measure(x: torch.Tensor, elements: torch.Tensor, values: torch.Tensor, grid: Grid) -> torch.Tensor:

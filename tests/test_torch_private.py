@@ -252,3 +252,24 @@ def test_inner_tensors():
     a, b = torch.ones(2), torch.zeros(2)
     assert [x.tolist() for x in private.inner_tensors(TwoTensor(a, b))] == [[1, 1], [0, 0]]
     assert private.inner_tensors(a) == []
+
+
+def test_the_quick_checks_agree_with_the_full_ones():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(private.may_be_in_region())
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 3 * gradient
+
+    x, seen = torch.ones(2, 3, requires_grad=True), [private.may_be_in_region()]
+    private.bare_apply(Doubled)(x).sum().backward()
+    checkpoint(lambda x: seen.append(private.may_be_in_region()) or x.sin(), x, use_reentrant=False)
+    with torch.inference_mode():
+        seen.append(private.may_be_in_region())
+    assert seen == [False, True, True, False] and (x.grad == 3).all() and not private.dispatch_modes()
+    view = private.unshared_view(2 * x, size=(6,))
+    assert view.shape == (6,) and view.requires_grad and private.base_of(view) is None

@@ -1,7 +1,7 @@
 """Which modules are running on each thread, for `emulate` and the auditor.
 
-While a stack is installed, `nn.Module.__call__` is wrapped, as `torch.fx` wraps it. That leaves nothing on the
-model, so it can be copied or saved meanwhile. Unlike a hook, the wrapper also sees a module end in an interrupt.
+While a stack is installed, `nn.Module.__call__` is wrapped, as `torch.fx` wraps it. That leaves nothing on
+the model, so it can be copied or saved meanwhile. Unlike a hook, it also sees a module end in an interrupt.
 """
 
 import threading
@@ -78,7 +78,7 @@ def _wrap_calls(undo: ExitStack) -> None:
                     leave()
 
     undo.callback(setattr, nn.Module, "__call__", call)
-    nn.Module.__call__ = followed_call
+    nn.Module.__call__ = followed_call  # type: ignore[method-assign]
 
 
 _wrapped = SharedChange(_wrap_calls)

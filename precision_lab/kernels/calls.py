@@ -9,10 +9,11 @@ from . import arithmetic, drivers
 from .accumulation import CoreStep
 from .arithmetic import Grid, ScaleRule
 from .grids import BFLOAT16_EPS, scale_grid
-from .jobs import SCALE, seed_key
-from .layout import BlockScales, Operand, as_stored, batch_pairs, empty_like
+from .jobs import ELEMENTS, SCALE, TOTALS, CastInputs, Job, Stack, Target, fits_gpu_tiles, seed_key, seed_keys
+from .layout import BlockScales, Operand, as_matrix, as_stored, batch_pairs, empty_like
 from .pieces import in_pieces, is_long, matrix_of
 
+LARGE = 1 << 24  # values that are worth compiling a GPU kernel for their scheme
 _GIVEN = ScaleRule(arithmetic.GIVEN, 1.0, 1.0)
 
 
@@ -26,6 +27,25 @@ def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
             layout = layout.flat
         drivers.driver_for(x, "cast").cast(x, out, layout, grid, seed_key(seed))
     return out
+
+
+def _quantize_as_operand(
+    job: Job,
+    x: torch.Tensor,
+    values: torch.Tensor,
+    elements: torch.Tensor,
+    decodes: torch.Tensor,
+    seed: int | None,
+) -> torch.Tensor:
+    """Returns `Totals`, after filling the other tensors by the GPU's kernels for a product's operands."""
+    x, values, elements = map(as_matrix, (x, values, elements))
+    targets = Target(x.shape, x.stride(), values.dtype), Target(x.shape, x.stride(), elements.dtype, ELEMENTS)
+    job = job._replace(targets=targets, scales=Target(decodes.shape, decodes.stride(), decodes.dtype))
+    inputs = CastInputs(
+        x.new_zeros(1, TOTALS, dtype=torch.float64), keys=None if seed is None else seed_keys([seed])
+    )
+    drivers.load("gpu.operands").cast((job,), [(x, [values, elements], decodes, inputs)])
+    return inputs.totals[0, :SCALE]
 
 
 def quantize(
@@ -54,6 +74,14 @@ def quantize(
         scales, rule = given.as_stored(transposed), _GIVEN
     if down * across == 0:
         totals = np.zeros(SCALE)
+    elif x.is_cuda and x.numel() >= LARGE and given is None and fits_gpu_tiles(block, rule):
+        stack = Stack(
+            layout.rows, layout.columns, 1, False, transposed, *(block[::-1] if transposed else block)
+        )
+        job = Job(stack, x.itemsize, rule, grid, scale_grid(rule), None, False)
+        totals = _quantize_as_operand(
+            job, x, values, elements, scales.decodes.T if transposed else scales.decodes, seed
+        )
     else:
         block = min(height, layout.rows), min(width, layout.columns)
         if down * across == 1 and not (transposed and seed is not None):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .arithmetic import Grid, ScaleRule
+from .arithmetic import TWO_LEVEL, Grid, ScaleRule
 
 
 class Totals(NamedTuple):
@@ -44,6 +44,16 @@ def seed_keys(seeds: Iterable[int]) -> np.ndarray:
 
 def seed_key(seed: int | None) -> tuple[int, int]:
     return (0, 0) if seed is None else tuple(seed_keys([seed])[0].tolist())
+
+
+def fits_gpu_tiles(block: tuple[int, int], rule: ScaleRule) -> bool:
+    """Returns whether a GPU can do a job with this block, which has -1 for a whole axis.
+
+    Its first pass finds either the blocks' amaxes or the tensor's, so two levels need blocks within a tile.
+    """
+    if rule.kind == TWO_LEVEL:
+        return all(side in (1, 2, 4, 8, 16, 32) for side in block)
+    return all(side == -1 or (side.bit_count() == 1 and side < 1 << 24) for side in block)
 
 
 class Stack(NamedTuple):

@@ -1,6 +1,8 @@
 """How a tensor lies in memory, as both drivers see it: a dense row-major matrix."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -103,34 +105,32 @@ def as_stored(
     return x, Layout(shape[:-1].numel(), columns, columns, 1), False
 
 
-def empty(
-    x: torch.Tensor,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: torch.dtype,
-    recycled_from: int = HUGE_PAGE_BYTES,
-) -> torch.Tensor:
-    """Returns uninitialised dense memory on x's device.
-
-    On the CPU, a result of at least `recycled_from` bytes comes from NumPy, and may be recycled.
-    """
-    size = dtype.itemsize
-    for length in shape:
-        size *= length
-    if size < recycled_from or not x.is_cpu:
-        return x.new_empty_strided(shape, strides, dtype=dtype)
+def _recyclable(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
-    memory = allocate(size + 64)
+    count = math.prod(shape)
+    memory = allocate(count * dtype.itemsize + 64)
     to_cache_line = -np.asarray(memory).ctypes.data % 64
-    aligned = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=to_cache_line)
+    aligned = torch.frombuffer(memory, dtype=dtype, count=count, offset=to_cache_line)
     return aligned.as_strided(shape, strides).detach()
 
 
+def allocator(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Callable[[], torch.Tensor]:
+    """Returns a function that gives uninitialised dense tensors, as `empty_like` does."""
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= HUGE_PAGE_BYTES:
+        return partial(_recyclable, shape, strides, dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
 def empty_like(x: torch.Tensor, dtype: torch.dtype, recycled_from: int = HUGE_PAGE_BYTES) -> torch.Tensor:
-    """Returns `empty` memory with the shape and strides of a dense tensor."""
-    if x.numel() * dtype.itemsize < recycled_from:
+    """Returns uninitialised memory with the shape and strides of a dense tensor.
+
+    On the CPU, a result of at least `recycled_from` bytes comes from NumPy, and may be recycled.
+    """
+    if x.numel() * dtype.itemsize < recycled_from or not x.is_cpu:
         return torch.empty_like(x, dtype=dtype)
-    return empty(x, x.shape, x.stride(), dtype, recycled_from)
+    return _recyclable(x.shape, x.stride(), dtype)
 
 
 def copy_of(x: torch.Tensor) -> torch.Tensor:

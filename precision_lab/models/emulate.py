@@ -23,7 +23,7 @@ from ..recipes import Recipe
 from .attention.call import Attending, RecordedCall
 from .coverage import Coverage
 from .layers import Layers, is_attention
-from .lowering.lowered import Lowered
+from .lowering.lowered import Lowered, SitePart
 from .origins import Origin
 from .plan import Plan, PlanLike
 from .product import Call, EachExpert, RecipeProduct, apply_recipe_product
@@ -119,7 +119,7 @@ class Emulation(Run, Displayed):
         return self.plan.recipe_for(site, convolution) is not None
 
     def _plan_of(self, sites: tuple[str, ...]) -> RecipePlan | None:
-        """Returns what has been decided about the sites' recipe, or None unless they all have the same one."""
+        """Returns what has been decided about the sites' recipe, or None unless they share one."""
         recipe, *others = (self.plan[site] for site in sites)
         if recipe is None or any(other is not recipe and other != recipe for other in others):
             return None
@@ -134,13 +134,17 @@ class Emulation(Run, Displayed):
                 f"{', '.join(origin.fused)} are multiplied as one matrix, so they need one recipe."
             )
         self.device, plan = product.x.device, self._plans(product.sites)
-        if product.ends is None or (plan and self._takes_stack(product, plan)):
-            return self._call(product, product.sites, plan, product.x, product.ends, training, recomputed)
-        calls = []
+        if plan and (product.ends is None or self._takes_stack(product, plan)):
+            overlapping = product.unfolded_from is not None
+            call = SiteCall(self, product.sites, plan, product.x, training, overlapping, product.ends)
+            return self._seeded(call, product, recomputed) if recomputed or plan.is_stochastic else call
+        calls: list[tuple[SitePart, SiteCall | None]] = []
         for part in product.parts:
-            sites, rows = (part.site,), product.x[part.rows]
-            own = self._plans(sites)
-            calls.append((part, own and self._call(product, sites, own, rows, None, training, recomputed)))
+            if plan := self._plans((part.site,)):
+                call = SiteCall(self, (part.site,), plan, product.x[part.rows], training)
+                calls.append((part, self._seeded(call, product, recomputed)))
+            else:
+                calls.append((part, None))
         return EachExpert(self, calls)
 
     def _takes_stack(self, product: Lowered, plan: RecipePlan) -> bool:
@@ -151,24 +155,12 @@ class Emulation(Run, Displayed):
         is_thin = product.x.is_cpu and product.weight.shape[1] <= FEW_TOKENS
         return not is_thin and plan.takes_stack(product.x, product.weight)
 
-    def _call(
-        self,
-        product: Lowered,
-        sites: tuple[str, ...],
-        plan: Any,
-        x: torch.Tensor,
-        ends: Any,
-        training: bool,
-        recomputed: bool,
-    ) -> SiteCall:
-        if recomputed and not plan.recipe.fprop.is_repeatable:
-            raise _cannot_repeat(sites[0], plan.recipe)
-        number = stream = 0
-        if plan.is_stochastic:
-            number, stream = 0 if recomputed else self.count_use(sites), stream_of(product.weight)
-        return SiteCall(
-            self, sites, plan, x, training, product.unfolded_from is not None, ends, number, stream
-        )
+    def _seeded(self, call: SiteCall, product: Lowered, recomputed: bool) -> SiteCall:
+        """Returns the call with what its random bits depend on, or refuses a recomputation that lacks it."""
+        if recomputed and not call.recipe.fprop.is_repeatable:
+            raise _cannot_repeat(call.sites[0], call.recipe)
+        call.number, call.rank = 0 if recomputed else self.count_use(call.sites), stream_of(product.weight)
+        return call
 
     def multiply(self, product: Lowered, call: Call, recomputed: bool) -> torch.Tensor:
         source = product.unfolded_from

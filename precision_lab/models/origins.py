@@ -17,6 +17,7 @@ from .widening import stored
 
 # These take only a dtype or a shape from their other tensor.
 READS_ONLY_FIRST = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+MAY_HOLD_A_WEIGHT = {nn.Parameter, list, tuple}  # the types of argument that `ids` cannot settle
 _COPIES = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
 
 
@@ -60,7 +61,7 @@ class Origins:
     def __init__(self, layers: Layers, running: Callable[[], list[tuple[str, nn.Module]]]) -> None:
         self._layers, self._running = layers, running
         self._known: dict[int, Origin] = {}  # by the tensor's id
-        self._ids = self._known.keys()
+        self.ids = self._known.keys()  # of all the tensors that have an origin
         self._references: dict[int, weakref.ref[torch.Tensor]] = {}  # each forgets its tensor as that dies
         self._foreign_parameters: weakref.WeakValueDictionary[int, torch.Tensor] = (
             weakref.WeakValueDictionary()
@@ -167,10 +168,10 @@ class Origins:
 
         This runs for every torch function, so it returns as early as it can.
         """
-        if not (ids := self._ids & map(id, args)):
+        if not (ids := self.ids & map(id, args)):
             for arg in args:
                 kind = type(arg)
-                if kind is nn.Parameter or ((kind is list or kind is tuple) and self._ids & map(id, arg)):
+                if kind is nn.Parameter or ((kind is list or kind is tuple) and self.ids & map(id, arg)):
                     break
             else:
                 return

@@ -27,16 +27,16 @@ def require_first_derivative() -> None:
 
 
 class EachExpert:
-    """A stack whose experts take turns, as their recipes or the backend need. It is called as a `SiteCall` is.
+    """A stack whose experts take turns, as their recipes or the backend need, in place of a `SiteCall`.
 
-    A part with no call is not quantised. The rows that belong to no expert, and idle experts' gradients, are zero.
+    A part with no call is not quantised. Rows of no expert, and idle experts' gradients, are zero.
     """
 
     def __init__(self, run: Run, calls: list[tuple[SitePart, SiteCall | None]]) -> None:
         self.run, self._calls = run, calls
 
     def forward(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: None, dtype: torch.dtype, record: bool
+        self, x: torch.Tensor, weight: torch.Tensor, bias: Any, dtype: torch.dtype, record: bool
     ) -> torch.Tensor:
         y = x.new_zeros(len(x), weight.shape[1], dtype=dtype)
         for part, call in self._calls:
@@ -55,6 +55,7 @@ class EachExpert:
         dweight = dweight_dtype and _zeros_like(weight, dweight_dtype)
         for part, call in self._calls:
             rows, matrix, gradient = x[part.rows], weight[part.matrix], dy[part.rows]
+            own: Any
             if call:
                 own = call.backward(rows, matrix, gradient, dx_dtype, dweight_dtype)
             else:

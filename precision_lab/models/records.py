@@ -1,6 +1,6 @@
 """The statistics of a run, by step, layer, product and tensor, within a budget of memory.
 
-Kernels add them up in rows on their own device. They are fetched, and become records, only when they are read.
+Kernels add them up in rows on their own device, which become records only when they are read.
 """
 
 from collections.abc import Iterable, Sequence
@@ -109,7 +109,7 @@ class Records:
         return np.array([self._labels.setdefault((site, *rest), len(self._labels)) for site in sites])
 
     def add(self, step: int, labels: np.ndarray, size: CastSize, totals: Any, ends: Any = None) -> None:
-        """Adds the casts of these `labels`, with a kernel's row for each. Experts share out tokens by `ends`."""
+        """Adds the casts of these `labels`, with a kernel's row for each. Experts have `ends`."""
         self._unread += [(step, labels, size, totals, ends)]
         self._count += labels.size
         if self._count > self._limit:

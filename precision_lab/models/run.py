@@ -110,16 +110,19 @@ class Run:
         return recipe.delayed(tensor) if recipe else None
 
     def scales(
-        self, sites: tuple[str, ...], tensor: str, device: torch.device, training: bool
-    ) -> tuple[Scales, Slots]:
-        """Returns the delayed scales that are in effect, and which of them this tensor of these sites has."""
-        slots = self.scalers.slots(sites, tensor, device)
-        if training and not slots.is_kept:
-            self.scalers.keep(slots)
-        return slots.bank.scales, slots
+        self, sites: tuple[str, ...], tensors: tuple[str, ...], device: torch.device, training: bool
+    ) -> dict[str, tuple[Scales, Slots]]:
+        """Returns, for each tensor, the delayed scales in effect and which of them the sites have."""
+        scales = {}
+        for tensor in tensors:
+            slots = self.scalers.slots(sites, tensor, device)
+            if training and not slots.is_kept:
+                self.scalers.keep(slots)
+            scales[tensor] = slots.bank.scales, slots
+        return scales
 
     def _caches(self, sites: tuple[str, ...]) -> bool:
-        """Returns whether these sites' weight has its scales cached. Experts that were picked out change too often."""
+        """Returns whether these sites' weight has its scales cached. Picked experts change too often."""
         is_whole = len(sites) in (1, self.layers.stacks.get(self.layers.stack_of(sites[0])))
         return is_whole and self.weights.megabytes > 0
 

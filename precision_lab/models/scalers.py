@@ -1,4 +1,4 @@
-"""The delayed-scaling state of a model, in arrays on its device. A step's end updates all the scales at once."""
+"""The delayed-scaling state of a model, in arrays on its device that are updated all at once."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -59,7 +59,7 @@ class _Bank:
         self.set(empty, empty[:, 0])
 
     def set(self, history: torch.Tensor, encodes: torch.Tensor) -> None:
-        """Replaces the arrays. They are never changed in place, since a backward pass may need the old scales."""
+        """Replaces the arrays. None is changed in place, since a backward pass may need the old scales."""
         self.history, self.encodes, self.scales = history, encodes, Scales(encodes, history)
 
     def slots_of(self, keys: list[ScalerKey]) -> list[int]:
@@ -70,7 +70,7 @@ class _Bank:
         return slots
 
     def read(self, device: torch.device) -> torch.Tensor:
-        """Returns the histories, after moving them to the device and entering the amaxes that were waiting."""
+        """Returns the histories, after moving them to the device and entering the waiting amaxes."""
         unread, self.unread = self.unread, []
         self.history, self.encodes = self.history.to(device), self.encodes.to(device)
         if unread:
@@ -188,7 +188,7 @@ class Scalers:
 
         That takes one reduction, and an exchange of names when a rank has met a new site or expert.
         """
-        agreed, own = self._agreed[backward], {}
+        agreed, own = self._agreed[backward], dict[ScalerKey, float]()
         for bank in banks:
             own |= dict(zip(bank.slots, bank.read(bank.history.device)[:, 0].tolist(), strict=False))
         new = {key: amax for key, amax in own.items() if key in self._kept and key not in agreed}

@@ -11,6 +11,8 @@ from torch import nn
 
 from .widening import Widened, stored
 
+_HAS_RANKS = dist.is_available()
+
 
 def is_sharded(x: object) -> bool:
     if type(x) is torch.Tensor or type(x) is nn.Parameter:
@@ -82,7 +84,7 @@ def stream_of(weight: Any) -> int:
     """Returns the rank whose random bits this process draws. Ranks that share a weight draw the same."""
     if is_sharded(weight):
         return int(weight.device_mesh.mesh.min())
-    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return dist.get_rank() if _HAS_RANKS and dist.is_initialized() else 0
 
 
 def _replicated(x: torch.Tensor, mesh: Any) -> Any:

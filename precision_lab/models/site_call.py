@@ -1,14 +1,14 @@
 """The three products of a site under a recipe, or of a stack's sites together: fprop, dgrad and wgrad."""
 
 import zlib
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..backends.dispatch import contract
-from ..backends.programs.choice import program_for
 from ..backends.programs.program import Request
 from ..backends.torch_cuda.product import missing_kernel
 from ..common import torch_private
@@ -21,12 +21,19 @@ from ..ops.delayed import Delayed
 from ..ops.transform import transformed
 from ..ops.user_function import Context, FunctionState, asks_for
 from ..recipes import OPERANDS
-from .recipe_plan import Cast, ProductPlan, RecipePlan, format_before_cast
-from .records import CastSize
+from .recipe_plan import Cast, ProductPlan, RecipePlan, cast_sizes, format_before_cast
 from .run import Run
 from .scalers import Scales, Slots
 
-KEPT_PROGRAMS = 1 << 12  # for each product of a recipe. Each number of tokens has its own.
+Operands = tuple[torch.Tensor, torch.Tensor]
+
+
+class _KeptDy(NamedTuple):
+    """What dgrad leaves of its cast of dy, for a wgrad that would give the same numbers."""
+
+    form: object
+    stored: Any
+    inputs: CastInputs
 
 
 @lru_cache(maxsize=1 << 14)
@@ -34,14 +41,20 @@ def _checksums(sites: tuple[str, ...], *rest: Any) -> list[int]:
     return [zlib.crc32(" ".join(map(str, (site, *rest))).encode()) for site in sites]
 
 
+def _is_by_columns(x: torch.Tensor) -> bool:
+    return not x.is_contiguous() and x.mT.is_contiguous()
+
+
 class SiteCall:
     """One use of a site, or of the sites of a stack, whose tokens end at `ends`.
 
-    It lives as long as autograd may need it, and keeps the scales of x and the weight, and the states of users'
-    functions, as fprop found them. `number` says how often the site had been used in this step before, and
-    `stream` is the rank whose random bits it draws. With `overlapping`, rows of x overlap, as a convolution's
-    do, so that dgrad gives partial sums.
+    It lives as long as autograd may need it, and keeps the delayed scales and the states of users' functions
+    as fprop found them. With `overlapping`, rows of x overlap, as a convolution's do, so that dgrad gives
+    partial sums.
     """
+
+    # For stochastic rounding: how often the site had been used in this step, and whose random bits it draws.
+    number = rank = 0
 
     def __init__(
         self,
@@ -52,23 +65,23 @@ class SiteCall:
         training: bool = False,
         overlapping: bool = False,
         ends: torch.Tensor | None = None,
-        number: int = 0,
-        stream: int = 0,
     ) -> None:
-        self.run, self.sites, self.plan, self.recipe, self.ends = run, sites, plan, plan.recipe, ends
-        self._step, self._number, self._stream = run.steps and run.steps - 1, number, stream
+        self.run, self.sites, self.plan, self.recipe, self._ends = run, sites, plan, plan.recipe, ends
+        self._step = run.steps - 1 if run.steps else 0
         self._tokens, self._device, self._overlapping = x.shape[-2], x.device, overlapping
         self._experts = 0 if ends is None else ends.shape[0]
         self._training, self._is_unscaled = training, training and run.starts_unscaled
         self._states: dict[str, FunctionState] = {}
         self._scales: dict[str, tuple[Scales, Slots]] = {}
-        for tensor in plan.delayed_in_forward:
-            self._scales[tensor] = run.scales(sites, tensor, self._device, training)
 
     def forward(
         self, x: torch.Tensor, weight: torch.Tensor, bias: Any, dtype: torch.dtype, record: bool
     ) -> torch.Tensor:
         """Returns x·weightᵀ + bias."""
+        if self.plan.delayed_in_forward and not self._scales:  # a recomputation has them already
+            self._scales = self.run.scales(
+                self.sites, self.plan.delayed_in_forward, self._device, self._training
+            )
         if bias is not None and self.recipe.param_dtype is not FP32:
             bias = rounded(bias, self.recipe.param_dtype)
         return self._product(self.plan.fprop, x, weight, bias, dtype, record=record)[0]
@@ -82,16 +95,13 @@ class SiteCall:
         """
         plan, dx, dweight, kept = self.plan, None, None, None
         if "dy" in self.recipe.stateful:
-            self._scales["dy"] = self.run.scales(self.sites, "dy", self._device, self._training)
+            self._scales |= self.run.scales(self.sites, ("dy",), self._device, self._training)
         if dx_dtype:
             keeps = plan.shares_dy and dweight_dtype is not None
-            dx, kept = self._product(
-                plan.dgrad, dy, weight.mT, None, dx_dtype, _is_by_columns(x), keeps=keeps
-            )
+            dx, kept = self._product(plan.dgrad, dy, weight.mT, None, dx_dtype, _is_by_columns(x), keeps)
         if dweight_dtype:
-            dweight, _ = self._product(
-                plan.wgrad, dy.mT, x.mT, None, dweight_dtype, _is_by_columns(weight), kept
-            )
+            by_columns = _is_by_columns(weight)
+            dweight, _ = self._product(plan.wgrad, dy.mT, x.mT, None, dweight_dtype, by_columns, kept=kept)
         return dx, dweight
 
     def _product(
@@ -102,117 +112,81 @@ class SiteCall:
         bias: torch.Tensor | None,
         dtype: torch.dtype,
         by_columns: bool = False,
-        kept: Any = None,
         keeps: bool = False,
+        kept: _KeptDy | None = None,
         record: bool = True,
-    ) -> tuple[torch.Tensor, Any]:
-        """Returns left·rightᵀ + bias and, with `keeps`, what another product can take as `kept` for leftᵀ."""
+    ) -> tuple[torch.Tensor, _KeptDy | None]:
+        """Returns left·rightᵀ + bias and, with `keeps`, what wgrad can take as `kept`."""
         if product.changes_operands:
             left, right = self.operands(product, left, right)
-        operands = (
-            left.shape,
-            left.stride(),
-            left.dtype,
-            right.shape,
-            right.stride(),
-            right.dtype,
-            self._device,
-        )
-        mode = torch_private.dispatch_modes() and type(torch_private.dispatch_mode())
+        # A program works on raw memory, so the key has everything that it was chosen for.
+        settings = dtype, by_columns, self._experts, self._is_unscaled, keeps
         key = (
-            operands,
-            bias is None,
-            dtype,
-            by_columns,
-            keeps,
-            self._experts,
-            self._is_unscaled,
-            self._overlapping,
-            mode,
+            (left.shape, left.stride(), left.dtype, left.device),
+            (right.shape, right.stride(), right.dtype, right.device),
+            (bias is None, settings, self._overlapping),
+            torch_private.dispatch_modes() and type(torch_private.dispatch_mode()),
         )
         try:
             chosen = product.programs[key]
         except KeyError:
-            request = Request(
-                product.template(left, right, bias, dtype, self._overlapping),
-                dtype,
-                by_columns,
-                self._experts,
-                self._is_unscaled,
-                keeps,
-            )
-            chosen = self._choose(product, request, key)
+            request = Request(product.template(left, right, bias, dtype, self._overlapping), *settings)
+            chosen = product.choose(request, key, self._tokens)
         if chosen is None:
-            return self._by_contraction(product, left, right, bias, dtype, record), None
+            return self._by_contraction(product, (left, right), bias, dtype, record), None
 
-        run, (program, sizes), inputs = self.run, chosen, ()
-        kept = kept if kept and kept[0] is not None and kept[0] == program.left_form else None
-        for cast in product.casts:
-            if kept and not inputs:
-                inputs += (kept[2],)
-                continue
-            keys = seed_keys(self._seeds(product, cast.tensor)) if cast.is_stochastic else None
-            history = None
-            if cast.is_delayed:
-                scales, slots = self._scales[cast.tensor]
-                history = scales[self._device, self._is_unscaled], slots.on_device
-            totals = run.entries.zeros.take(self._device, self._experts or 1, TOTALS)
-            inputs += (CastInputs(totals, self.ends, keys, history),)
-        weights = (run.weights, self.sites) if product.has_weight and run.caches(self.sites) else None
+        program, sizes = chosen
+        kept = kept if kept and kept.form == program.left_form else None
+        first = kept.inputs if kept else self._inputs(product, product.casts[0])
+        second = self._inputs(product, product.casts[1])
+        weights = (
+            (self.run.weights, self.sites) if product.has_weight and self.run.caches(self.sites) else None
+        )
         try:
-            result, stored = program(left, right, bias, inputs, kept and kept[1], weights)
+            result, stored = program(left, right, bias, (first, second), kept and kept.stored, weights)
         except RuntimeError as error:
             if program.backend != "torch" or not missing_kernel(error):
                 raise
             product.programs[key] = None
-            return self._by_contraction(product, left, right, bias, dtype, record), None
+            return self._by_contraction(product, (left, right), bias, dtype, record), None
         if record:
-            self._record(product, program, (left, right), sizes, (inputs[0].totals, inputs[1].totals))
-        return result, (program.kept_form, stored, inputs[0]) if keeps else None
+            self._record(product, program, (left, right), sizes, (first.totals, second.totals))
+        return result, _KeptDy(program.kept_form, stored, first) if keeps and program.kept_form else None
 
-    def _choose(self, product: ProductPlan, request: Request, key: Any) -> Any:
-        """Returns the program for such operands and the sizes of its casts, or None, and keeps that choice."""
-        if len(product.programs) > KEPT_PROGRAMS:
-            product.programs.clear()
-        program = program_for(request, product.backend)
-        product.programs[key] = program and (program, self._sizes(request.contraction, request.ragged))
-        return product.programs[key]
+    def _inputs(self, product: ProductPlan, cast: Cast) -> CastInputs:
+        inputs = CastInputs(self.run.entries.zeros.take(self._device, self._experts or 1, TOTALS), self._ends)
+        if cast.is_stochastic:
+            inputs.keys = seed_keys(self._seeds(product, cast.tensor))
+        if cast.is_delayed:
+            scales, slots = self._scales[cast.tensor]
+            inputs.history = scales[self._device, self._is_unscaled], slots.on_device
+        return inputs
 
-    def _sizes(self, contraction: Contraction, ragged: Any = (None, None)) -> tuple[CastSize, ...]:
-        return tuple(
-            CastSize.of(factor.scheme, self._tokens, factor.tensor.numel() // (self._experts or 1))
-            if axis is None
-            else CastSize.of(factor.scheme, 0, 0, factor.tensor.shape[1 - axis])
-            for factor, axis in zip(contraction.factors, ragged, strict=True)
-        )
+    def _seeds(self, product: ProductPlan, tensor: str) -> Iterator[int]:
+        """Yields a seed for each site, made from its name and the step, so that a resumed run repeats."""
+        moment = (self._step << 32) + (self.number << 64) + (self.run.seed << 96)
+        return map(moment.__add__, _checksums(self.sites, product.name, tensor, self.rank))
 
-    def _record(self, product: ProductPlan, source: Any, operands: Any, sizes: Any, totals: Any) -> None:
+    def _record(self, product: ProductPlan, source: Any, operands: Operands, sizes: Any, totals: Any) -> None:
         """Adds the statistics of a product's two casts to the run, and their amaxes to its histories.
 
-        `source` is the program or the `Computed` result.
+        `source` is the program, or the `Computed` result.
         """
         run, sites = self.run, self.sites
         if source.why_emulated and source.why_emulated not in run.why_emulated:
             run.why_emulated[source.why_emulated] = sites[0]
         for cast, x, size, rows in zip(product.casts, operands, sizes, totals, strict=True):
             labels = run.entries.labels(sites, product.name, cast.tensor, source.backend)
-            run.entries.add(self._step, labels, size, rows, self.ends)
+            run.entries.add(self._step, labels, size, rows, self._ends)
             if cast.enters_history:
                 run.scalers.record(self._scales[cast.tensor][1], rows)
             # The other casts repeat tensors of the forward pass.
             if run.capture and (product.name == "fprop" or cast.tensor == "dy") and run.captures(sites[0]):
                 run.keep(sites[0], cast.tensor, x.mT if product.name == "wgrad" else x)
 
-    def _seeds(self, product: ProductPlan, tensor: str) -> Any:
-        """Returns a seed for each site, made from its name and the step, so that a resumed run repeats."""
-        moment = (self._step << 32) + (self._number << 64) + (self.run.seed << 96)
-        return map(moment.__add__, _checksums(self.sites, product.name, tensor, self._stream))
+    # The operands, and the products that no program computes. Only rounding is ever done for a whole stack.
 
-    # The operands, and the products that no program computes. These are for a single site.
-
-    def operands(
-        self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def operands(self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor) -> Operands:
         """Returns the two tensors that the product's casts are given."""
         if product.dequantizes:
             right = self._as_fprop_stored(product.casts[1].tensor, right.mT).mT
@@ -220,9 +194,7 @@ class SiteCall:
             left, right = self.transformed(product, left, right)
         return rounded(left, product.casts[0].held), rounded(right, product.casts[1].held)
 
-    def transformed(
-        self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def transformed(self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor) -> Operands:
         """Returns the operands after the product's transform, such as a rotation."""
         transform = product.settings.transform
         left, right = (
@@ -253,15 +225,14 @@ class SiteCall:
 
     def _factor(self, product: ProductPlan, cast: Cast, x: torch.Tensor) -> Factor:
         """Returns x as a factor of the product, with the scaling and the seed that its cast takes."""
-        quantizer, scheme = cast.quantizer, cast.quantizer.scheme
+        quantizer, scheme, x = cast.quantizer, cast.quantizer.scheme, x.detach()
         if isinstance(scheme, Custom):
-            return Factor(
-                x, scheme, scheme.rule, context=self._context(scheme.function, product.name, cast.tensor)
-            )
+            context = self._context(scheme.function, product.name, cast.tensor)
+            return Factor(x, scheme, scheme.rule, context=context)
         if isinstance(quantizer, Delayed):
-            scales, slots = self._scales.get(cast.tensor) or self.run.scales(
-                self.sites, cast.tensor, self._device, False
-            )
+            if cast.tensor not in self._scales:  # a product that is replayed alone has no history
+                return Factor(x, *quantizer.scaling_from(x))
+            scales, slots = self._scales[cast.tensor]
             return Factor(x, *quantizer.scaling_at(scales.on_host(slots, self._is_unscaled), x))
         has_seed = cast.is_stochastic and product.backend != "te"
         return Factor(x, scheme, scheme.rule, next(self._seeds(product, cast.tensor)) if has_seed else None)
@@ -271,31 +242,21 @@ class SiteCall:
         product: ProductPlan,
         left: torch.Tensor,
         right: torch.Tensor,
-        bias: Any = None,
+        bias: torch.Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> Contraction:
         """Returns the product of two `operands` in the form that every backend takes."""
         first, second = (
-            self._factor(product, cast, x.detach())
-            for cast, x in zip(product.casts, (left, right), strict=True)
+            self._factor(product, product.casts[0], left),
+            self._factor(product, product.casts[1], right),
         )
         return product.contraction(first, second, bias, dtype, self._overlapping)
 
     def _by_contraction(
-        self,
-        product: ProductPlan,
-        left: torch.Tensor,
-        right: torch.Tensor,
-        bias: Any,
-        dtype: torch.dtype,
-        record: bool,
+        self, product: ProductPlan, operands: Operands, bias: Any, dtype: torch.dtype, record: bool
     ) -> torch.Tensor:
-        computed = contract(self.contraction(product, left, right, bias, dtype), product.backend)
+        computed = contract(self.contraction(product, *operands, bias, dtype), product.backend)
         if record:
             totals = [quantized._summary() for quantized in computed.contraction.quantized]
-            self._record(product, computed, (left, right), self._sizes(computed.contraction), totals)
+            self._record(product, computed, operands, cast_sizes(computed.contraction, self._tokens), totals)
         return computed.output.to(dtype).contiguous().detach()
-
-
-def _is_by_columns(x: torch.Tensor) -> bool:
-    return not x.is_contiguous() and x.mT.is_contiguous()

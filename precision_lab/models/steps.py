@@ -117,7 +117,7 @@ class Steps:
             return name, undo.pop_all().close
 
     def _expect_weights(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-        """Notes the FLOPs of the module's weights that have not been used yet, in case no torch function is seen to."""
+        """Notes the FLOPs of the module's unused weights, in case no torch function is seen to use them."""
         if self.origins.used >= self.origins.layers_of(name):
             self._accounted_for.add(name)
         elif args and isinstance(args[0], torch.Tensor):

@@ -20,7 +20,7 @@ from .layers import Layers, joined
 from .lowering.equation import einsum_in_pairs
 from .lowering.lowered import Lowered
 from .lowering.table import ProductOp, estimated_flops, op_of, steps_of, weight_of
-from .origins import Origin
+from .origins import MAY_HOLD_A_WEIGHT, Origin
 from .recomputation import Recomputations
 from .shards import holds_values
 from .steps import StepCounter, Steps
@@ -99,7 +99,10 @@ class Tracer(TorchFunctionMode):
             result = tapes.call(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if type(result) not in _NO_TENSORS:
+        # Most calls read only activations, and this runs for each of them.
+        if type(result) not in _NO_TENSORS and (
+            self._origins.ids & map(id, args) or {*map(type, args)} & MAY_HOLD_A_WEIGHT
+        ):
             self._origins.follow(func, args, kwargs, result)
         return result
 
@@ -123,36 +126,30 @@ class Tracer(TorchFunctionMode):
                     return attended
             is_in_region = torch_private.may_be_in_region()
             recalled = self._recomputations.recall(op.name, tensors_in(arguments)) if replaying else None
+            product = prepared = None
             if replaying:
                 position, origin, prepared = recalled or (0, None, None)
-                product = (
-                    op.lower(origin, position, *arguments) if prepared is not None and op.lower else None
-                )
+                if prepared is not None and op.lower:
+                    product = op.lower(origin, position, *arguments)
             else:
                 position, origin = weight_of(op, arguments, self._origins)
                 if position is not None and origin is None:
                     origin = self._name_unknown_weight(arguments[position])
-                # Outside the model's own code, a matmul with a weight may be an optimiser's or a regulariser's.
-                is_layer = origin and (module_name is not None or op.always_has_weight)
-                product = (
-                    self._lowered(op, position, origin, arguments, kwargs, is_in_region) if is_layer else None
-                )
-                prepared = product and self._handler.prepare(
-                    product, origin, self._steps.training, recomputed
-                )
+                # Outside the model's code, a matmul with a weight may be an optimiser's or a regulariser's.
+                if origin and (module_name is not None or op.always_has_weight):
+                    product = self._lowered(op, position, origin, arguments, kwargs, is_in_region)
+                if origin and product:
+                    prepared = self._handler.prepare(product, origin, self._steps.training, recomputed)
             if is_in_region:
                 self._recomputations.record(op.name, tensors_in(arguments), (position, origin, prepared))
             if product:
                 result = product.restore(self._handler.multiply(product, prepared, recomputed))
-                if (
-                    torch_private.base_of(result) is not None
-                ):  # torch's results are no views, and FSDP2 relies on that
+                if torch_private.base_of(result) is not None:  # FSDP2 relies on results being no views
                     result = torch_private.as_no_view(result)
                 if not recomputed:
                     self._count(op, product, arguments, result)
-                return (
-                    result if kwargs.get("out") is None else kwargs["out"].resize_(result.shape).copy_(result)
-                )
+                out = kwargs.get("out") if kwargs else None
+                return result if out is None else out.resize_(result.shape).copy_(result)
         result = func(*args, **kwargs)
         with torch_private.without_function_modes():
             self._origins.follow_product(tensors_in(arguments), result)
@@ -167,7 +164,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _meet(self, origin: Origin, is_convolution: bool) -> bool:
-        """Notes that a weight has met an activation, and returns whether the handler takes any of its sites."""
+        """Notes that a weight has met an activation, and returns whether the handler takes any of it."""
         self._origins.used.update(origin.fused or (origin.layer,))
         if origin.sites != (origin.layer,):
             self._coverage.stacks_run.add(origin.layer)
@@ -190,13 +187,13 @@ class Tracer(TorchFunctionMode):
         kwargs: dict[str, Any],
         is_in_region: bool,
     ) -> Lowered | None:
-        """Returns a product with a weight in its lowered form if the handler is to compute it, or else None."""
+        """Returns a product with a weight in its lowered form, or None if it is left to torch."""
         if op.lower is None or not self._meet_once(origin, op.is_convolution):
             return None
         if torch_private.under_func_transform():
             raise Unsupported(
-                f"{origin.layer or 'the model'!r} ran under a transform of torch.func, such as vmap or grad, which "
-                "a recipe cannot follow. Use a batch axis and torch.autograd instead."
+                f"{origin.layer or 'the model'!r} ran under a transform of torch.func, such as vmap or grad, "
+                "which a recipe cannot follow. Use a batch axis and torch.autograd instead."
             )
         for x in arguments:
             is_plain = type(x) in _NO_TENSORS or x is None

@@ -113,7 +113,7 @@ class DelayedScaler(Displayed):
 
     def update(self) -> None:
         """Ends the step. A step with an amax of 0 changes nothing, and an infinite amax keeps the scale."""
-        history, encodes = advanced(self._history[None], np.float64([self.encode_scale]), self, np)
+        history, encodes = advanced(self._history[None], np.array([self.encode_scale]), self, np)
         self._history, self.encode_scale = history[0], encodes.item()
 
     def _settings(self) -> dict[str, Any]:

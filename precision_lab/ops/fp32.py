@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..common import torch_private
+
 FLAG_OWNERS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 _flags = threading.RLock()  # torch's matmul flags belong to the whole process
 
@@ -76,19 +78,20 @@ def fp32_matmuls(products: Iterable[tuple[torch.Tensor, ...]]) -> None:
         deque(starmap(partial(torch.Tensor.addmm_, beta=0), products), maxlen=0)
 
 
-def bf16_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Returns a @ b in float32 from a CUDA card's tensor cores, for two bfloat16 matrices or two batches.
+def bf16_matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Returns a @ b from a CUDA card's tensor cores, for two bfloat16 matrices or two batches.
 
-    Autocast leaves alone a product that is given `out_dtype`.
+    It is summed in float32, and rounded once if `dtype` is bfloat16.
     """
-    multiply, flags = torch.mm if a.dim() == 2 else torch.bmm, torch.backends.cuda.matmul
-    with _flags:
+    multiply, flags = torch.mm if a.ndim == 2 else torch.bmm, torch.backends.cuda.matmul
+    options: dict[str, Any] = {"out_dtype": dtype} if dtype is torch.float32 else {}
+    with _flags, torch_private.without_autocast():
         if not flags.allow_bf16_reduced_precision_reduction:
-            return multiply(a, b, out_dtype=torch.float32)
+            return multiply(a, b, **options)
         # By default cuBLAS may add partial sums in bfloat16. torch allows that only along with split-K, which
         # a plain True or False turns on, so True restores the setting.
         flags.allow_bf16_reduced_precision_reduction = False
         try:
-            return multiply(a, b, out_dtype=torch.float32)
+            return multiply(a, b, **options)
         finally:
             flags.allow_bf16_reduced_precision_reduction = True

@@ -1,13 +1,12 @@
 """How an operand is cast straight into what its product reads. It is worked out once for each shape."""
 
-import math
 from typing import Literal
 
 import torch
 
 from .. import kernels
 from ..kernels import ScaleRule
-from ..kernels.jobs import ROTATED, VALUES, Job, Stack, Target
+from ..kernels.jobs import ROTATED, VALUES, Job, Stack, Target, fits_gpu_tiles
 from .custom import Custom
 from .hadamard import hadamard_matrix
 from .quantize import rule_for
@@ -27,13 +26,7 @@ def has_job(scheme: Scheme, runs_down_columns: bool) -> bool:
 
 
 def has_gpu_job(scheme: Scheme) -> bool:
-    """Returns whether a GPU's tiles fit the scheme's blocks, and find all that its scales depend on."""
-    longest = (
-        32 if scheme.scale_format else math.inf
-    )  # a first pass finds either a block's amax or the tensor's
-    sides = [math.inf if side == -1 else side for side in scheme.block or (-1, -1)]
-    fit = all(side <= longest and (side == math.inf or int(side).bit_count() == 1) for side in sides)
-    return fit and not scheme.chooses_scales_first
+    return not scheme.chooses_scales_first and fits_gpu_tiles(scheme.block or (-1, -1), scheme.rule)
 
 
 def is_transposed(x: torch.Tensor, ragged: Ragged) -> bool:

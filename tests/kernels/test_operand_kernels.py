@@ -36,7 +36,7 @@ def uneven(*shape):
 
 
 def random_operand(draw, quantizer, device):
-    """A job with its targets, and its operand: a matrix, a stack of weights, or the tokens of several experts."""
+    """A job and its operand: a matrix, a stack of weights, or the tokens of several experts."""
     scheme, counts = quantizer.scheme, [draw.choice([0, 1, 16, 37, 130]) for _ in range(2)] + [5]
     kind = draw.choice(["matrix", "tokens"] if scheme.hadamard else ["matrix", "stack", "tokens"])
     rows, columns = draw.choice([1, 24, 70, 136]), draw.choice([7, 64, 136, 260])

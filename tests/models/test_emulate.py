@@ -228,7 +228,7 @@ def test_captures_have_a_budget_and_a_run_holds_no_other_tensor():
         ("2", "weight"): (32, 96),
         ("2", "dy"): (500, 32),
     }
-    assert "tensor(" not in repr(list(run.entries))
+    assert "tensor(" not in repr(run.entries.read())
     with (
         pytest.raises(MemoryError, match="capture_mb"),
         lab.emulate(model, "fp8", capture=["*"], capture_mb=0.1),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import precision_lab as lab
-from precision_lab import kernels
+from precision_lab.kernels.cpu import quantize
 
 
 class Transposed(nn.Module):
@@ -25,8 +25,10 @@ class Transposed(nn.Module):
 @pytest.fixture
 def measured(monkeypatch):
     """The size of each tensor whose scales and statistics are worked out."""
-    sizes, real = [], kernels.quantize
-    monkeypatch.setattr(kernels, "quantize", lambda x, *rest: sizes.append(x.numel()) or real(x, *rest))
+    sizes, real = [], quantize.quantize_stack
+    monkeypatch.setattr(
+        quantize, "quantize_stack", lambda size, *rest: sizes.append(size) or real(size, *rest)
+    )
     return sizes
 
 
@@ -145,7 +147,7 @@ def test_a_copy_of_the_cache_starts_empty():
     with lab.emulate(model, "mxfp8", cache_mb=1) as run:
         model(torch.randn(1, 256))
     copied = copy.deepcopy(run.weights)
-    assert run.weights.entries and not copied.entries and copied.free_bytes == 1e6
+    assert run.weights and not copied and copied.megabytes == 1
 
 
 @pytest.mark.parametrize("make", [nn.Linear, Transposed])

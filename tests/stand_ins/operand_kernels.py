@@ -1,4 +1,4 @@
-"""The Triton kernels of a program, a matrix at a time on the CPU. They are also the oracle for those kernels."""
+"""The Triton kernels of a program, a matrix at a time on the CPU. They are also those kernels' oracle."""
 
 from itertools import pairwise
 
@@ -97,7 +97,7 @@ def multiply(out, a, a_scales, b, b_scales, addend, ends):
 
 
 class Driver:
-    """Takes the place of the drivers "gpu.operands" and "gpu.product", and lists the kernels that they launch."""
+    """Takes the place of the drivers "gpu.operands" and "gpu.product", and lists their calls."""
 
     NAMES = "gpu.operands", "gpu.product"
 

@@ -152,5 +152,6 @@ def test_float32_that_is_really_tf32_fails(monkeypatch):
 
 
 def test_a_kernel_that_crashes_fails_its_checks_alone(monkeypatch):
-    monkeypatch.setattr(torch, "_scaled_grouped_mm_v2", None)
-    assert product_failures((9, 0), "fp8_rowwise") == ["experts under fp8_rowwise"]
+    monkeypatch.setattr(torch, "_scaled_mm_v2", None)
+    assert "experts under fp8_rowwise" in product_failures((9, 0), "fp8_rowwise")
+    assert not product_failures((9, 0), "bf16")

@@ -24,12 +24,13 @@ def is_audited() -> bool:
 
 
 def has_program(request: Request, backend: str) -> bool:
-    """Returns whether a program can compute the product. Only a real kernel may still turn out to have none."""
+    """Returns whether a program can compute the product, unless a real kernel needs it packed by steps."""
     contraction = request.contraction
     is_plain_sum = (
         contraction.gpu is None and contraction.accumulate == FP32 and contraction.out.dtype in _DTYPES
     )
-    if not is_plain_sum or backend == "te" or (is_audited() and not request.experts):
+    is_on_one_device = contraction.left.tensor.device == contraction.right.tensor.device
+    if not is_plain_sum or not is_on_one_device or backend == "te" or (is_audited() and not request.experts):
         return False
     on_card = device.on_cuda(contraction.left.tensor)
     if backend == "torch" and (request.experts or not on_card):

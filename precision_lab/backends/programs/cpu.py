@@ -12,7 +12,7 @@ from ...kernels import ScaleRule, drivers
 from ...kernels.arithmetic import GIVEN
 from ...kernels.grids import BF16_GRID, E4M3_GRID
 from ...kernels.jobs import NO_KEYS, SCALE, CastInputs, Stack
-from ...kernels.layout import empty
+from ...kernels.layout import allocator
 from ...ops.announcing import is_traced
 from ...ops.contraction import Contraction, Factor
 from ...ops.fp32 import fp32_matmul, fp32_matmuls
@@ -29,7 +29,7 @@ _GIVEN = ScaleRule(GIVEN, 1.0, 1.0)
 
 
 def _is_large(factor: Factor) -> bool:
-    """Returns whether the loops of a weight take the factor's matrices. An audit would not see those loops."""
+    """Returns whether the loops of a weight take the factor's matrices. A dispatch mode cannot see them."""
     x = factor.tensor
     is_dense = x.dim() == 3 or x.is_contiguous() or x.mT.is_contiguous()
     return x.is_cpu and x.shape[-2:].numel() >= SMALLEST_WEIGHT and is_dense and not is_traced()
@@ -47,7 +47,8 @@ def product_of_values(contraction: Contraction) -> torch.Tensor:
         return fp32_matmul(left, right.mT)
     transposed = is_transposed(right, None)
     left, right, out = left.contiguous(), readable(right, transposed), left.new_empty(len(left), len(right))
-    stack = Stack(*(right.shape[::-1] if transposed else right.shape), 1, False, transposed, -1, -1)
+    rows, columns = right.shape[::-1] if transposed else right.shape
+    stack = Stack(rows, columns, 1, False, transposed, -1, -1)
     addresses = 0, 4, right.data_ptr(), *[0] * 11
     reading = 1, left.data_ptr(), out.data_ptr(), len(left), FEW_TOKENS, *NO_FINGERPRINTS
     drivers.load("cpu.weights").read_weights(right.numel(), addresses, reading, 1.0, stack, _GIVEN, E4M3_GRID)
@@ -60,7 +61,9 @@ class CPUCast:
     def __init__(self, factor: Factor, ragged: Ragged = None, matrices: int = 1) -> None:
         x, self._scheme = factor.tensor, factor.scheme
         self.job = job = job_for(x, factor.scheme, factor.rule, ragged, matrices)
-        self.values, self.work = dense_target(x.shape, job.stack.is_transposed, torch.float32)[:3], x.numel()
+        self.work, layout = x.numel(), dense_target(x.shape, job.stack.is_transposed, torch.float32)
+        self.new_values = allocator(x.device, *layout[:3])
+        self._new_rotated = allocator(x.device, *layout[:2], torch.bfloat16)
         self._converts = readable(x, job.stack.is_transposed) is not x
         self._element_size = 2 if job.grid.eps >= BF16_GRID.eps else 4
         self.settings = job.stack, _GIVEN if factor.scheme.chooses_scales_first else job.rule, job.grid
@@ -73,14 +76,14 @@ class CPUCast:
         if not (address := x.data_ptr()):
             raise ValueError(NO_MEMORY)
         if job.rotation is not None:
-            rotated = empty(x, *self.values[:2], torch.bfloat16)
+            rotated = self._new_rotated()
             settings = ends, job.stack, job.rotation.data_ptr(), BF16_GRID
             drivers.load("cpu.rotation").rotate_stack(
                 self.work, (address, x.itemsize), rotated.data_ptr(), *settings
             )
             x, address = rotated, rotated.data_ptr()
-        history = (0, 0) if inputs.history is None else map(torch.Tensor.data_ptr, inputs.history)
-        return x, (address, x.itemsize), (0, self._element_size, inputs.totals.data_ptr(), ends, *history)
+        totals, *history = map(torch.Tensor.data_ptr, (inputs.totals, *(inputs.history or ())))
+        return x, (address, x.itemsize), (0, self._element_size, totals, ends, *(history or (0, 0)))
 
     def quantize(
         self, source: Any, values: int, inputs: CastInputs, known: KnownScales | None = None
@@ -90,9 +93,8 @@ class CPUCast:
         if self.settings[1] is _GIVEN:
             chosen, known = choose_scales(x, self._scheme, job.rule), known or KnownScales(job.stack, 0)
             known.keep(chosen.as_stored(job.stack.is_transposed))
-            inputs.totals[0, SCALE] = (
-                chosen.decodes * (chosen.outers if self._scheme.row_scaled else 1)
-            ).max()
+            second_level: Any = chosen.outers if self._scheme.row_scaled else 1
+            inputs.totals[0, SCALE] = (chosen.decodes * second_level).max()
         scales, outer = (known.addresses, known.outer) if known else (NO_SCALES, 1.0)
         addresses, keys = (*before, values, *after, *scales), NO_KEYS if inputs.keys is None else inputs.keys
         drivers.load("cpu.quantize").quantize_stack(
@@ -104,6 +106,8 @@ class CPUProgram:
     """A `Program` whose right operand is read only once if it has few tokens and its scales are known."""
 
     backend, kernel, why_emulated = "emulated", KERNEL, ""
+    left_form: object
+    kept_form: object
 
     def __init__(self, request: Request) -> None:
         contraction, (left, right), shape = request.contraction, request.contraction.factors, request.shape
@@ -118,8 +122,10 @@ class CPUProgram:
         self._is_thin = self._tokens <= self._few_tokens
         self._rounds_to = None if contraction.out == FP32 else contraction.out.dtype
         by_columns = request.by_columns and request.dtype == torch.float32 and not self._is_thin
-        self._total = dense_target(shape, by_columns, torch.float32)[:3]
-        self._result = dense_target(shape, request.by_columns, request.dtype)[:3]
+        self._new_total = allocator(contraction.device, *dense_target(shape, by_columns, torch.float32)[:3])
+        self._new_result = allocator(
+            contraction.device, *dense_target(shape, request.by_columns, request.dtype)[:3]
+        )
         self._cache_key = self._key_in_cache(right)
         self.left_form = self.kept_form = (
             (left.scheme, left.rule) if left.scheme.commutes_with_transpose else None
@@ -150,11 +156,11 @@ class CPUProgram:
         weights: Any = None,
     ) -> tuple[torch.Tensor, Any]:
         if kept is None:
-            rows = empty(left, *self._left.values)
+            rows = self._left.new_values()
             self._left.quantize(self._left.source(left, inputs[0]), rows.data_ptr(), inputs[0])
         else:
             rows = kept.mT
-        total = empty(left, *self._total)
+        total = self._new_total()
         if known := weights and self._cache_key and weights[0][weights[1], self._cache_key]:
             with known.lock:
                 values = self._read(rows, right, total, inputs[1], known)
@@ -168,7 +174,7 @@ class CPUProgram:
             total += addend if addend.itemsize <= 4 else addend.float()
         if self._rounds_to:
             total = total.to(self._rounds_to)
-        return total if total.dtype is self._dtype else empty(left, *self._result).copy_(total), rows
+        return total if total.dtype is self._dtype else self._new_result().copy_(total), rows
 
     def _read(
         self,
@@ -183,7 +189,7 @@ class CPUProgram:
         The values of those matrices may be missing.
         """
         cast, source = self._right, self._right.source(right, inputs)
-        values = None if known and self._is_thin else empty(right, *cast.values)
+        values = None if known and self._is_thin else cast.new_values()
         address = 0 if values is None else values.data_ptr()
         reading: tuple[int, ...] = 0, 0, self._tokens, 0
         if self._is_thin or (self._few_tokens and self._ragged == 0):
@@ -197,7 +203,7 @@ class CPUProgram:
             ):
                 return values
             if values is None:
-                values = empty(right, *cast.values)
+                values = cast.new_values()
                 address = values.data_ptr()
         cast.quantize(source, address, inputs, known)
         if known or reading[0]:

@@ -1,6 +1,7 @@
 """A product on a GPU: one launch that casts both operands as the kernel reads them, and then that kernel."""
 
 from collections.abc import Callable
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
@@ -8,22 +9,23 @@ import torch
 from ...formats import FP32
 from ...kernels import drivers
 from ...kernels.jobs import CastInputs, Job, Target
+from ...kernels.layout import allocator
 from ...ops.operand import job_for, readable
 from ..device import result_dtype
 from .program import Request
 
-Stored = tuple[torch.Tensor, torch.Tensor | None]  # an operand as a kernel reads it, and its scales
+Stored = tuple[torch.Tensor, Any]  # an operand as a kernel reads it, and its scales or None
 
 
 class Form(NamedTuple):
-    """What a kernel reads of an operand. With no `data`, it reads the operand itself, which is only measured."""
+    """What a kernel reads of an operand. With no `data` it reads the operand, which is only measured."""
 
     data: Target | None
     scales: Target | None = None
 
 
 class MatrixKernel(NamedTuple):
-    """A kernel that multiplies two operands of these forms. `backend` and `description` are as in `Computed`."""
+    """A kernel that multiplies two operands of these forms, and the backend that it belongs to."""
 
     backend: str
     description: str
@@ -46,6 +48,9 @@ def _transposed(target: Target) -> Target:
 class GPUProgram:
     """A `Program` that never waits for the GPU."""
 
+    left_form: object = None
+    kept_form: object = None
+
     def __init__(self, request: Request, kernel: MatrixKernel, why_emulated: str = "") -> None:
         contraction, self._kernel = request.contraction, kernel
         self.backend, self.why_emulated = kernel.backend, why_emulated
@@ -61,13 +66,18 @@ class GPUProgram:
             for factor, job in zip(contraction.factors, jobs, strict=True)
         ]
         self._jobs = self._with_transpose_kept(jobs[0], request), jobs[1]
+        self._new_targets = [
+            [allocator(contraction.device, *target[:3]) for target in job.targets] for job in self._jobs
+        ]
+        self._new_scales = [
+            job.scales and allocator(contraction.device, *job.scales[:3]) for job in self._jobs
+        ]
         self._rounded = result_dtype(contraction)
         self._dtype, self._out = request.dtype, None if contraction.out == FP32 else contraction.out.dtype
 
     def _with_transpose_kept(self, job: Job, request: Request) -> Job:
         """Returns the left operand's job, which writes both orientations from one read where that serves."""
         scheme, (data, scales) = request.contraction.left.scheme, self._kernel.forms[0]
-        self.left_form = self.kept_form = None
         if not scheme.commutes_with_transpose or (scheme.block and self._kernel.pads_to):
             return job
         self.left_form = scheme, job.rule, self._kernel.pads_to, data and data[2:], scales
@@ -87,9 +97,8 @@ class GPUProgram:
         for side in range(first, 2):
             x, job = right if side else left, self._jobs[side]
             source = readable(x, job.stack.is_transposed) if self._converts[side] else x
-            targets = [x.new_empty_strided(t.shape, t.strides, dtype=t.dtype) for t in job.targets]
-            scales = job.scales and x.new_empty_strided(*job.scales[:2], dtype=torch.float32)
-            operands += [(source, targets, scales, inputs[side])]
+            targets, new_scales = list(map(call, self._new_targets[side])), self._new_scales[side]
+            operands += [(source, targets, new_scales and new_scales(), inputs[side])]
         drivers.load("gpu.operands").cast(self._jobs[first:], operands)
         _, targets, scales, _ = operands[-1]
         b = targets[0] if targets else right, scales

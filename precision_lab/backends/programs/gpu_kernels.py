@@ -10,13 +10,14 @@ from torch.nn.functional import ScalingType
 from ...formats import BF16
 from ...kernels import drivers
 from ...kernels.jobs import ELEMENTS, UNSCALED, VALUES, Target
+from ...kernels.layout import allocator
 from ...ops.contraction import Factor
-from ...ops.fp32 import fp32_matmul
+from ...ops.fp32 import bf16_matmul, fp32_matmul
 from ...ops.operand import Ragged, dense_target, is_transposed
 from ..device import is_unquantised, result_dtype
 from ..emulated import IN_BFLOAT16
 from ..torch_cuda.packing import TILE, is_stored_as_it_is
-from ..torch_cuda.plain import FULL_SUMS, matmul_under, plain_flags
+from ..torch_cuda.plain import matmul_under, plain_flags
 from ..torch_cuda.product import require_torch_kernels
 from ..torch_cuda.scaled import accumulates_fast, common_scaling, describe, has_row_wise_kernel
 from .cpu import KERNEL
@@ -59,14 +60,16 @@ def torch_kernel(request: Request) -> MatrixKernel | None:
         )
         for factor in contraction.factors
     )
-    return MatrixKernel(
-        "torch", description, (left, right), _matmul(request, partial(matmul_under, flags, dtype))
+    matmul = (
+        partial(bf16_matmul, dtype=dtype) if stored == torch.bfloat16 else partial(matmul_under, flags, dtype)
     )
+    return MatrixKernel("torch", description, (left, right), _matmul(request, matmul))
 
 
 def _scaled_form(factor: Factor, scaling: ScalingType) -> Form | None:
     """Returns the form in which `pack` gives this scaling, or None if the factor's blocks are not its own."""
     multiple = 16 if scaling in (ScalingType.TensorWise, ScalingType.RowWise) else TILE
+    assert factor.scheme.format.dtype
     data = padded_target(factor.tensor.shape, multiple, factor.scheme.format.dtype, ELEMENTS)
     rows, blocks = data.shape[0], data.shape[1] // TILE
     layouts = {
@@ -130,13 +133,15 @@ def emulating_kernel(request: Request, in_bfloat16: bool) -> MatrixKernel:
     description, has_scales = IN_BFLOAT16 if in_bfloat16 else KERNEL, left.scales or right.scales
     if not request.experts and not has_scales:
         dtype = torch.bfloat16 if _sum_dtype(request) == torch.bfloat16 else torch.float32
-        matmul = partial(matmul_under, FULL_SUMS, dtype) if in_bfloat16 else fp32_matmul
+        matmul = partial(bf16_matmul, dtype=dtype) if in_bfloat16 else fp32_matmul
         return MatrixKernel("emulated", description, (left, right), _matmul(request, matmul))
     # torch can neither scale a sum before it is rounded, nor give experts' products in float32.
-    result = dense_target(request.shape, request.by_columns, result_dtype(contraction))
+    new_total = allocator(
+        contraction.device, *dense_target(request.shape, request.by_columns, result_dtype(contraction))[:3]
+    )
 
     def multiply(a: Stored, b: Stored, addend: Any, ends: Any) -> torch.Tensor:
-        total = a[0].new_empty_strided(result.shape, result.strides, dtype=result.dtype)
+        total = new_total()
         drivers.load("gpu.product").multiply(total, *a, *b, addend, ends)
         return total
 

@@ -36,7 +36,8 @@ def matmul_under(flags: dict[str, Any], out: torch.dtype, a: torch.Tensor, b: to
 def plain_flags(contraction: Contraction, out: torch.dtype) -> tuple[str, dict[str, Any], torch.dtype]:
     """Returns the description, torch's flags and the result's dtype for two operands of one format.
 
-    That dtype is `out` if it is the operands' own, and otherwise the accumulator's. It may raise `Unsupported`.
+    That dtype is `out` if it is the operands' own, and otherwise the accumulator's. Raises `Unsupported` if
+    torch has no such kernel.
     """
     format, other = (scheme.format for scheme in contraction.schemes)
     if format != other or format not in (FP32, TF32, BF16, FP16):

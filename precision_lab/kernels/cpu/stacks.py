@@ -47,7 +47,7 @@ def aligned(scratch: Any) -> int:
 
 
 @inline
-def token_range(ends: int, number: int, tokens: int) -> Pair:
+def token_range(ends: int, number: int, tokens: int) -> tuple[Any, Any]:
     """Returns where a matrix's tokens start and stop. With no `ends`, it has all of them."""
     if not ends:
         return 0, tokens

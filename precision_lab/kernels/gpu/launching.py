@@ -6,7 +6,7 @@ needs 64 bits. `memory` and `hidden` make those facts run-time values, so that a
 
 from collections.abc import Hashable
 from itertools import chain, repeat
-from operator import attrgetter, mod
+from operator import attrgetter, methodcaller, mod
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from .bound import arithmetic
 from .primitives import Lanes, bits, from_bits
 
 VECTOR = 4  # float32 elements in the widest load
-_DTYPE = attrgetter("dtype")
+_DTYPE, _ADDRESS = attrgetter("dtype"), methodcaller("data_ptr")
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -43,10 +43,13 @@ class Launch:
         self._compiled: dict[Hashable, Any] = {}
 
     def __call__(self, *arguments: tuple[Any, ...]) -> None:
-        """Runs it on its first tensor's device. Each argument is a tuple of tensors, None and `hidden` integers."""
+        """Runs it on its first tensor's device, given tuples of tensors, None and integers.
+
+        Triton must treat all the values of an integer alike, as it does those from `hidden` and `memory`.
+        """
         kinds = tuple(map(type, flat := tuple(chain.from_iterable(arguments))))
         tensors = [x for x, kind in zip(flat, kinds, strict=True) if kind is not int and x is not None]
-        misalignments = map(mod, map(torch.Tensor.data_ptr, tensors), repeat(16))
+        misalignments = map(mod, map(_ADDRESS, tensors), repeat(16))
         key = tensors[0].device, kinds, *map(_DTYPE, tensors), *misalignments
         with torch.cuda.device_of(tensors[0]):
             if run := self._compiled.get(key):

@@ -182,7 +182,7 @@ def _store(
     is_flipped: tl.constexpr,
     vector: tl.constexpr,
 ) -> None:
-    """Stores one of a tile's results, which is exact in the target's dtype. 0 rows stand for the matrix's own."""
+    """Stores one of a tile's results, which must be exact in the target's dtype. A ragged one has 0 rows."""
     rows, columns = _in_int32(numbers)
     place, i, j = tile
     if is_flipped:
@@ -200,7 +200,7 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
     numbers, target_sizes, scale_sizes, rule, grid, scale_grid = settings
     grid = Grid(tiling.rounding, *grid[1:-2], tiling.format, tiling.scaling)
     if tiling.is_usual:
-        grid = Grid(*grid[:7], grid.largest, -1.0, 0.0, *grid[-2:])
+        grid = Grid(*grid[:7], grid.largest, -1.0, 0.0, tiling.format, tiling.scaling)  # type: ignore[call-arg]
         tl.assume(grid.clips_at > 0)
     scale_grid = Grid(arithmetic.NEAREST_EVEN, *scale_grid[1:])
     rule, sizes = ScaleRule(tiling.rule, *rule[1:]), _sizes(numbers, tiling)

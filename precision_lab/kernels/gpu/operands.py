@@ -1,4 +1,4 @@
-"""Launches the casts of a product's operands. All but the tensors is worked out once for each pair of jobs."""
+"""Launches the casts of a product's operands. All but the tensors is worked out once for each job."""
 
 from functools import lru_cache
 from typing import Any
@@ -43,7 +43,8 @@ def _cover(
     turns = triton.cdiv(across, programs_across)
     sizes = Sizes(*stack[:3], bands, programs_across, turns, all_bands * programs_across)
     slots = slots_for(stack.matrices) if stack.is_ragged else 0
-    return Tiling(*tile, *map(min, block, tile), *block, _vector(stack.columns, itemsize), slots), sizes  # type: ignore[call-arg]
+    part = min(block[0], tile[0]), min(block[1], tile[1])
+    return Tiling(*tile, *part, block[0], block[1], _vector(stack.columns, itemsize), slots), sizes
 
 
 class _Passes:
@@ -90,7 +91,8 @@ class _Passes:
         kinds = grid.rounding, grid.kind, grid.scaling, job.rule.kind, grid.clips_at > 0 > grid.unsigned
         draws_by_columns = stack.is_transposed and grid.rounding == STOCHASTIC
         settings = hidden(sizes), tuple(target_sizes), hidden(scale_sizes), job.rule, grid, job.scale_grid
-        return Tiling(*tiling[:8], *kinds, draws_by_columns, *forms), sizes.programs, settings  # type: ignore[call-arg]
+        constants: Any = *tiling[:8], *kinds, draws_by_columns, *forms
+        return Tiling(*constants), sizes.programs, settings
 
 
 def _launch(kernel: Any, passes: list[tuple[Tiling, int, Any]]) -> Launch:
@@ -113,7 +115,7 @@ def _zero_amaxes(x: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def cast(jobs: tuple[Job, ...], operands: list[Any]) -> None:
-    """Does one job or two. Each operand is (x, targets, scales, inputs), with tensors as its job describes."""
+    """Does one job or two. Each operand is (x, targets, scales, inputs), as its job describes them."""
     passes, first, second = _launches(jobs)
     to_measure, to_cast = [], []
     for job, own, (x, targets, scales, inputs) in zip(jobs, passes, operands, strict=True):

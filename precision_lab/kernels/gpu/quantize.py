@@ -1,5 +1,7 @@
 """The kernels of `quantize`."""
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ import triton.language as tl
 from ..arithmetic import FIXED, GIVEN, TWO_LEVEL, Grid, ScaleRule
 from ..layout import BlockScales, Layout, Pair
 from .bound import arithmetic
-from .launching import VECTOR, hidden, is_plain_float, launch, memory, narrowed, read, revealed, write
+from .launching import VECTOR, Launch, hidden, is_plain_float, memory, narrowed, read, revealed, write
 from .primitives import Lanes, bits, like, maximum
 from .tally import add_totals, amax_of, tally_tile, zero_totals
 from .tiles import PATCH_AXIS, WARPS, Tiling, block_amaxes, fills_tile, locate, patch_amaxes, tiling
@@ -30,16 +32,21 @@ def _amax_offsets(block: Lanes, amax: Lanes) -> Lanes:
 
 
 @triton.jit(do_not_specialize=["pieces"])
-def _amax(amaxes: Lanes, x: Lanes, pieces: Lanes, axes: Lanes, shape: tl.constexpr) -> None:
+def _amax(tensors: Lanes, x: Lanes, pieces: Lanes, axes: Lanes, shape: tl.constexpr) -> None:
     amax = _tile_amax(x, tl.program_id(0), axes, shape)
     # Magnitudes are ordered as their bits are.
-    tl.atomic_max(amaxes + _amax_offsets(tl.program_id(0) // pieces, amax), bits(amax), sem="relaxed")
+    tl.atomic_max(tensors[0] + _amax_offsets(tl.program_id(0) // pieces, amax), bits(amax), sem="relaxed")
+
+
+@lru_cache(maxsize=1024)
+def _amax_launch(tiles: Tiling) -> Launch:
+    return Launch(_amax, tiles.programs, tiles.pieces, tiles.axes, tiles.shape, num_warps=WARPS)
 
 
 def _find_amaxes(x: torch.Tensor, tiles: Tiling) -> torch.Tensor:
     """Returns the amax of each block, from a pass of its own."""
     amaxes = x.new_zeros(tiles.programs // tiles.pieces * tiles.scales_per_patch, dtype=torch.int32)
-    launch(_amax, tiles.programs, amaxes, memory(x), tiles.pieces, tiles.axes, tiles.shape, num_warps=WARPS)
+    _amax_launch(tiles)((amaxes,), memory(x))
     return amaxes.view(torch.float32)
 
 
@@ -94,8 +101,8 @@ def _given_scales(decodes: Lanes, given: Lanes, offsets: Lanes) -> Lanes:
 
     The zero points may be missing. The second level may be missing, one for all, or one for each block.
     """
-    encodes, zero_points, outers, counts = given
-    zero_point_count, outer_count = revealed(counts)
+    encodes, zero_points, outers = given[:3]
+    zero_point_count, outer_count = revealed(given[3:])
     index, used = offsets.scale, offsets.uses_scale
     zero_point = tl.load(zero_points + index, used & (zero_point_count > 0), 0.0)
     outer = tl.load(outers + tl.where(outer_count > 1, index, 0), used & (outer_count > 0), 1.0)
@@ -104,13 +111,10 @@ def _given_scales(decodes: Lanes, given: Lanes, offsets: Lanes) -> Lanes:
 
 @triton.jit
 def _quantize(
-    values: Lanes,
+    tensors: Lanes,
     x: Lanes,
     elements: Lanes,
-    scales: Lanes,
-    totals: Lanes,
-    amaxes: Lanes,
-    tensor_amax: Lanes,
+    given: Lanes,
     settings: Lanes,
     axes: Lanes,
     rule: ScaleRule,
@@ -118,12 +122,12 @@ def _quantize(
     scale_grid: Grid,
     shape: tl.constexpr,
     is_float: tl.constexpr,
-    given: Lanes,
 ) -> None:
+    values, scales, totals, amaxes, tensor_amax = tensors
     pieces, key_low, key_high = [n.to(tl.int32) for n in revealed(settings)]
     offsets = locate(tl.program_id(0), axes, shape)
     exact = read(x, offsets.offset, offsets.inside)
-    if given is None:
+    if len(given) == 0:
         amax = patch_amaxes(exact)
         if rule.kind != arithmetic.FIXED:
             amax = _amaxes(amax, x, amaxes, pieces, axes, shape)
@@ -144,6 +148,14 @@ def _quantize(
     )
 
 
+@lru_cache(maxsize=1024)
+def _launch(tiles: Tiling, rule: ScaleRule, grid: Grid, scale_grid: Grid) -> Launch:
+    settings = tiles.axes, rule, grid, scale_grid, tiles.shape, rule.kind != GIVEN and is_plain_float(grid)
+    # At 128 registers two programs share a multiprocessor, so one computes while the other waits for memory.
+    registers = 128 if tiles.shape[3] == VECTOR else None
+    return Launch(_quantize, tiles.programs, *settings, num_warps=WARPS, maxnreg=registers)
+
+
 def quantize(
     x: torch.Tensor,
     values: torch.Tensor,
@@ -159,20 +171,19 @@ def quantize(
     """Returns `Totals` on the device, after filling the values, the elements and the scales."""
     tiles = tiling(layout, block)
     amaxes = tensor_amax = scales.decodes  # unread, where None would compile another kernel
-    given = None
+    given: tuple[object, ...] = ()
     if rule.kind == GIVEN:
         counts = tuple(0 if matrix is None else matrix.numel() for matrix in scales[2:])
         matrices = (scales.decodes if matrix is None else matrix for matrix in scales[1:])
-        given = *matrices, hidden(counts)
+        given = *matrices, *hidden(counts)
     elif rule.kind != FIXED and tiles.pieces > MOST_PIECES.value:
         amaxes = _find_amaxes(x, tiles)
     if rule.kind == TWO_LEVEL:
         tensor_amax = _find_amaxes(x, tiling(layout.flat, layout.flat[:2]))
     totals = zero_totals(x)
-    tensors = values, memory(x), memory(elements), scales.decodes, totals, amaxes, tensor_amax
-    is_float = given is None and is_plain_float(grid)
-    settings = hidden((tiles.pieces, *key)), tiles.axes, rule, grid, scale_grid, tiles.shape, is_float, given
-    # At 128 registers two programs share a multiprocessor, so one computes while the other waits for memory.
-    registers = 128 if tiles.shape[3] == VECTOR else None
-    launch(_quantize, tiles.programs, *tensors, *settings, num_warps=WARPS, maxnreg=registers)
+    tensors, launch = (
+        (values, scales.decodes, totals, amaxes, tensor_amax),
+        _launch(tiles, rule, grid, scale_grid),
+    )
+    launch(tensors, memory(x), memory(elements), given, hidden((tiles.pieces, *key)))
     return totals

@@ -27,7 +27,7 @@ def token_range(ends: Lanes, number: Lanes, matrices: Lanes, tokens: Lanes) -> L
 def ragged_band(
     ends: Lanes, band: Lanes, matrices: Lanes, tokens: Lanes, height: tl.constexpr, slots: tl.constexpr
 ) -> Lanes:
-    """Returns a band's matrix, the start and the number of that matrix's rows, and the band's first among them.
+    """Returns a band's matrix, where that matrix starts, its rows, and the band's first row within it.
 
     Matrix m has the bands from start // height + m on. That is enough for it, and at most one too many.
     """

@@ -15,14 +15,14 @@ from .tiles import TILE, WARPS, locate, tiling
 
 @triton.jit
 def amax_of(x: Lanes, axis: tl.constexpr = None) -> Lanes:
-    """Returns the largest magnitude, and keeps the axis. Triton's `max` skips NaN unless there is nothing else."""
+    """Returns the largest magnitude, and keeps the axis. Triton's `max` skips NaN, unless all are NaN."""
     largest = tl.max(absolute(x), axis, keep_dims=axis is not None)
     return maximum(largest, like(largest, 0.0))
 
 
 @triton.jit
 def _tally_in_turn(held: Lanes, grid: Grid, counts: Lanes, sums: Lanes, members: tl.constexpr) -> Lanes:
-    """Returns what `tally` does, adding one of each few neighbours at a time. All at once would not fit in registers."""
+    """Returns what `tally` does, adding one member of each vector at a time to spare the registers."""
     if members == 1:
         counts, sums = arithmetic.tally(held[0], held[1], held[2], grid, counts, sums)
     else:
@@ -48,7 +48,7 @@ def _tally(x: Lanes, element: Lanes, value: Lanes, grid: Grid, vector: tl.conste
 
 @triton.jit
 def _tally_any_values(x: Lanes, element: Lanes, value: Lanes, grid: Grid, vector: tl.constexpr) -> Lanes:
-    """Returns what `tally_tile` does, for values that are not finite or whose squares leave float32's range."""
+    """Returns what `tally_tile` does, also if a value, or its square, is beyond float32's range."""
     none, k = tl.zeros(x.shape, tl.int32), tl.arange(0, 8)
     x, value, special = arithmetic.set_aside(x, value, (none, none))
     # A power of two takes the largest magnitude to about 2^31.

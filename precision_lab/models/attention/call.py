@@ -83,7 +83,7 @@ class RecordedCall(AttentionCall):
         return self._run.during_backward()
 
     def delayed_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:
-        scales, slots = self._run.scales((self.site,), name, CPU, self._training)
+        scales, slots = self._run.scales((self.site,), (name,), CPU, self._training)[name]
         return delayed.scaling_at(scales.on_host(slots, self._training and self._run.starts_unscaled), x)
 
     def calibrated_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:

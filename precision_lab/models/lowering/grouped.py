@@ -35,7 +35,7 @@ def lower(
     if offsets is None and x.dim() == 3:
         ends = equal_ends(x)
     elif offsets is not None and x.dim() == 2 and offsets.dim() == 1 and not offsets.is_floating_point():
-        if offsets.is_cpu:  # elsewhere that would wait, so the kernels keep within the tokens instead
+        if offsets.is_cpu or x.is_cpu:  # on a GPU that would wait, so its kernels keep within the tokens
             checked_ends(offsets, len(x))
         ends = offsets.to(x.device, torch.int32, copy=True, memory_format=torch.contiguous_format)
     else:

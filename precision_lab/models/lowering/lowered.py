@@ -19,7 +19,8 @@ class Lowered(NamedTuple):
     """A product as x·Wᵀ + bias. `restore` gives its result the form that the original call would return.
 
     For one site, x is tokens × K and the weight is N × K, and both may have the same leading axis. For
-    experts the weight is E × N × K, and each site has the rows of x up to its end. Other rows of the result are zero.
+    experts the weight is E × N × K, and each site has the rows of x up to its end. Other rows of the result
+    are zero.
     """
 
     x: torch.Tensor

@@ -43,9 +43,10 @@ class ProductOp(NamedTuple):
 
 def weight_of(op: ProductOp, arguments: list[Any], origins: Origins) -> tuple[int | None, Origin | None]:
     """Returns the position of the product's weight and its origin. Either is None if it is not known."""
-    weight, has_activation = (None, None), False
-    if len(arguments) != len(op.parameters) or not op.weights:
+    weight: tuple[int | None, Origin | None] = None, None
+    if not op.always_has_weight and (len(arguments) != len(op.parameters) or not op.weights):
         return weight
+    has_activation = False
     for position in op.weights:
         if type(x := arguments[position]) is not nn.Parameter and not isinstance(x, torch.Tensor):
             return None, None
@@ -59,24 +60,26 @@ def weight_of(op: ProductOp, arguments: list[Any], origins: Origins) -> tuple[in
     return op.weights[-1] if op.always_has_weight else None, None
 
 
-_MATMULS = "matmul", "mm", "addmm"
+def _as_linear(name: str, *arguments: Any) -> tuple[Any, Any, Any] | None:
+    """Returns x, the weight and the bias if the call is a linear layer with a transposed weight, or None.
+
+    That is by far the commonest equation, and needs none of the labels.
+    """
+    if name in ("matmul", "mm"):
+        (x, weight), bias = arguments, None
+    elif name == "addmm" and arguments[3:] == (None, None) and arguments[0].shape == arguments[2].shape[1:]:
+        bias, x, weight = arguments[:3]
+    else:
+        return None
+    return (x, weight.mT, bias) if weight.ndim == 2 and (x.ndim == 2 or name == "matmul") else None
 
 
 def _equation(name: str, parameters: str, write: Callable[..., Equation], first: int = 0) -> ProductOp:
     """Returns an op that `write` turns into an equation. `first` is the position of its first operand."""
 
     def lower(origin: Origin, position: int, *arguments: Any) -> Lowered | None:
-        # A stored matrix on the right is by far the commonest case, and is a linear layer's transposed.
-        if (
-            name in _MATMULS
-            and position == first + 1
-            and origin.axis is None
-            and arguments[position].ndim == 2
-        ):
-            x, weight, bias = arguments[first], arguments[position], arguments[0] if first else None
-            is_linear = not first or (arguments[3:] == (None, None) and bias.shape == weight.shape[1:])
-            if is_linear and (x.ndim == 2 or name == "matmul") and origin.sites[1:] == ():
-                return linear.lower(origin, 1, x, weight.mT, bias)
+        if position == first + 1 and origin.axis is None and (layer := _as_linear(name, *arguments)):
+            return linear.lower(origin, 1, *layer)
         return matmul.lower(origin, position - first, write(*arguments))
 
     def flops(_: Any, *arguments: Any) -> int:

@@ -9,10 +9,8 @@ from ..layout import Layout, Pair
 from .bound import arithmetic
 from .memory import Memory, Noise, memory, noise_at, noise_from, read
 from .rounding import as_plain_integers, has_plain_integers, with_constants
-from .simd import LANES, load, pointer, prefetch, store
+from .simd import LANES, load, pointer, store
 from .threads import ceil_div, inline, parallel, serial, share
-
-AHEAD = 1 << 12  # values. A large cast waits on memory, and the CPU by itself fetches too little ahead.
 
 
 @inline
@@ -20,8 +18,6 @@ def _cast_vectors(x: Memory, out: Memory, start: int, stop: int, grid: Grid, noi
     """Returns where the whole vectors among these float32 or bfloat16 values end, after casting them."""
     end = stop - (stop - start) % LANES
     for i in range(start, end, LANES):
-        prefetch(x[0] + (i + AHEAD) * x[1])
-        prefetch(out[0] + (i + AHEAD) * 4)
         rounded = arithmetic.round_element(read(x, i, LANES), 0.0, grid, noise_at(noise, i - start))
         store(pointer(out[0], np.float32), i, LANES, rounded)
     return end

@@ -12,7 +12,19 @@ from ..layout import BlockScales, Layout, Pair
 from .bound import arithmetic
 from .memory import Memory, advanced, memory, noise_from, read, scale_memory
 from .rounding import RowAddresses, round_row, scale_address
-from .simd import LANES, lane_max, lane_numbers, lanes, load, maximum, pair_max, pointer, store, where
+from .simd import (
+    LANES,
+    lane_max,
+    lane_numbers,
+    lanes,
+    load,
+    maximum,
+    pair_max,
+    pointer,
+    prefetch,
+    store,
+    where,
+)
 from .stacks import NO_INPUTS, Addresses, aligned, block_of, history_scale, is_known, matrix_at
 from .tally import RUN, TILE, tally_run
 from .threads import ceil_div, inline, parallel, serial, share, tasks_for
@@ -24,6 +36,7 @@ COLUMN_ROWS = 64  # a block that is a whole column counts as long from this many
 def _run_amax(amax: Any, x: Memory, start: int, stop: int) -> Any:
     whole = stop - (stop - start) % LANES
     for i in range(start, whole, LANES):
+        prefetch(x[0] + (i + TILE) * x[1])  # by itself, the CPU fetches too little ahead
         amax = arithmetic.larger_magnitude(amax, read(x, i, LANES))
     if whole < stop:
         amax = arithmetic.larger_magnitude(amax, read(x, whole, stop - whole))

@@ -72,6 +72,7 @@ def quantize(
         scales = BlockScales(values.new_empty(down, across))
     else:
         scales, rule = given.as_stored(transposed), _GIVEN
+    totals: Any
     if down * across == 0:
         totals = np.zeros(SCALE)
     elif x.is_cuda and x.numel() >= LARGE and given is None and fits_gpu_tiles(block, rule):

@@ -121,7 +121,7 @@ class SiteCall:
             left, right = self.operands(product, left, right)
         # A program works on raw memory, so the key has everything that it was chosen for.
         settings = dtype, by_columns, self._experts, self._is_unscaled, keeps
-        key = (
+        key: Any = (
             (left.shape, left.stride(), left.dtype, left.device),
             (right.shape, right.stride(), right.dtype, right.device),
             (bias is None, settings, self._overlapping),

@@ -102,9 +102,8 @@ class Quantized(Displayed):
         if not scheme.scale_format:
             if scheme.block:
                 return self.values.bfloat16(), None
-            return elements.bfloat16(), None if scheme.scale == 1 or not elements.numel() else self.scales[
-                0, 0
-            ]
+            is_unscaled = scheme.scale == 1 or not elements.numel()
+            return elements.bfloat16(), None if is_unscaled else self.scales[0, 0]
         matrix, (height, width) = as_matrix(elements), self.block_shape
         scales = self.scales.bfloat16().repeat_interleave(width, 1)[:, : matrix.shape[1]]
         if height > 1:
@@ -201,8 +200,17 @@ def rule_for(dtype: torch.dtype, scheme: Scheme, rule: kernels.ScaleRule) -> ker
     return rule._replace(encode_limit=BF16.max) if dtype == torch.bfloat16 and scheme.block else rule
 
 
-def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
-    """Returns x quantised under the scheme, with scales from `rule`, which may differ from its own."""
+def quantize_by_rule(
+    x: torch.Tensor,
+    scheme: Scheme,
+    rule: kernels.ScaleRule,
+    seed: int | None,
+    given: BlockScales | None = None,
+) -> Quantized:
+    """Returns x quantised under the scheme, with the `given` scales or else those of `rule`.
+
+    The rule may differ from the scheme's own.
+    """
     x = require_float_tensor(x)
     if x.requires_grad:
         x = x.detach()
@@ -216,7 +224,7 @@ def quantize_by_rule(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, s
     seed = resolve_seed(scheme.rounding, seed)
 
     def run(x: torch.Tensor) -> tuple[Any, ...]:
-        chosen = choose_scales(x, scheme, rule) if scheme.chooses_scales_first else None
+        chosen = choose_scales(x, scheme, rule) if scheme.chooses_scales_first else given
         results = kernels.quantize(x, scheme.block or (-1, -1), rule, scheme.grid, seed, chosen)
         return *results, chosen
 

@@ -1,15 +1,19 @@
 """torch's FP8 and FP4 kernels, for one product, a layer and experts: on a stand-in, and on a GPU."""
 
 import random
+from unittest import mock
 
+import pandas as pd
 import pytest
 import torch
 from stand_ins.cuda_card import StandIn, aten, cuda_stand_in
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
 import precision_lab as lab
+from precision_lab import backends
 
 ADA, HOPPER, BLACKWELL, RTX_50 = (8, 9), (9, 0), (10, 0), (12, 0)
 SQUARE = lab.Scheme("e4m3", (128, 128))
@@ -158,13 +162,16 @@ def step(model, recipe, backend, x, call=None):
 
 
 def check_step(model, recipe, x, backend="torch", call=None):
-    expected, emulated = step(model, recipe, "emulated", x)
+    with mock.patch.object(backends.device, "on_cuda", lambda x: False), _disable_current_modes():
+        expected, emulated = step(model, recipe, "emulated", x)  # by the CPU's own path
     got, table = step(model, recipe, backend, x, call)
     for real, wanted in zip(got, expected, strict=True):
         # A sum that differs in its last bits can cross a rounding boundary of a bf16 result.
         allowed = 1e-6 * wanted.abs().max() + (wanted.abs() * 2.0**-7 if x.itemsize == 2 else 0)
         assert ((real - wanted).abs() <= allowed).all() and real.dtype == wanted.dtype
-    assert table.drop(columns="backend").equals(emulated.drop(columns="backend"))
+    # Sums of float32 depend on the order of the tiles.
+    columns = emulated.columns.drop(["backend", "bias"])
+    pd.testing.assert_frame_equal(table[columns], emulated[columns], rtol=1e-5, atol=0)
     return table
 
 
@@ -184,23 +191,57 @@ def test_a_layer_runs_on_torch_unless_that_would_round_its_result(recipe, capabi
     assert set(table.backend) == {"emulated" if (recipe, dtype) == ("mxfp4", torch.float32) else "torch"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "capability"), RECIPES)
 @pytest.mark.parametrize("counts", [(37, 0, 150, 1), (32, 32)])
-def test_experts_share_one_call(recipe, capability, counts, card):
+def test_experts_are_one_product_on_the_bf16_tensor_cores(recipe, capability, counts, card):
     card.capability = capability
-    check_step(Experts(counts).bfloat16(), recipe, uneven(sum(counts) + 3, 80).bfloat16())
-    # Per tensor, the gradients are E5M2, which the grouped kernel does not take.
-    products = {"fp8": 1, "fp8_current": 1, "fp8_block": 0}.get(recipe, 3)
-    products = 0 if (recipe, capability) == ("fp8_rowwise", BLACKWELL) else products
-    assert ran(card, aten._grouped_mm if recipe == "bf16" else aten._scaled_grouped_mm_v2) == 2 * products
+    table = check_step(Experts(counts).bfloat16(), recipe, uneven(sum(counts) + 3, 80).bfloat16(), "auto")
+    assert card.triton.launches[-12:] == 6 * ["cast", "multiply torch.bfloat16"] and not card.calls
+    assert set(table.backend) == {"emulated"}
 
 
 @pytest.mark.parametrize(("recipe", "capability"), [("fp8_rowwise", HOPPER), ("nvfp4", BLACKWELL)])
-def test_float32_experts_never_meet_a_bf16_kernel(recipe, capability, card):
+def test_on_torchs_own_kernels_experts_take_turns(recipe, capability, card):
     card.capability = capability
     check_step(Experts((5, 40)), recipe, uneven(45, 80))
-    assert not ran(card, aten._scaled_grouped_mm_v2) and ran(card, aten._scaled_mm_v2) == 12
+    assert ran(card, aten._scaled_mm_v2) == 12
+
+
+@pytest.mark.parametrize(
+    ("inputs", "capability"),
+    [
+        *((name, HOPPER) for name in ("mxfp8", "mxfp4", "nvfp4", "nvfp4_4over6")),
+        *((name, (8, 0)) for name in ("fp8", "fp8_block", "fp8_rowwise")),
+        (("bf16", "nvfp4"), BLACKWELL),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_formats_that_the_card_lacks_are_multiplied_in_bf16(inputs, capability, batch, card):
+    card.capability, a, b, c = capability, uneven(*batch, 37, 200), uneven(200, 50), uneven(50)
+    g, ieee = (lab.gemm(a, b, c, inputs, backend=name) for name in ("auto", "emulated"))
+    dtypes = {call.arguments["self"].dtype for call in card.calls[:-1]}
+    assert dtypes == {torch.bfloat16} or card.triton.launches == ["cast", "multiply torch.bfloat16"]
+    assert g.backend == "emulated" and "bf16 matmul" in g.kernel and "float32 matmul" in ieee.kernel
+    left, right = (q.values.double() for q in ieee.inputs)
+    a.zero_()  # the emulation has its own copy
+    assert (
+        (g.values - left @ right.mT - c).abs() <= 2.0**-21 * (left.abs() @ right.abs().mT + c.abs())
+    ).all()
+    assert g.stats.input_error == ieee.stats.input_error
+
+
+@pytest.mark.parametrize(("inputs", "capability"), [("int4", HOPPER), ("nf4", HOPPER), ("mxfp8", (7, 5))])
+def test_other_values_and_cards_keep_ieee_sums(inputs, capability, card):
+    card.capability, x = capability, uneven(40, 200)
+    g, ieee = (lab.gemm(x, x.T, inputs=inputs, backend=name) for name in ("auto", "emulated"))
+    assert "float32 matmul" in g.kernel and torch.equal(g.values, ieee.values)
+
+
+def test_a_stochastic_operand_is_measured_as_it_was_multiplied(card):
+    x = uneven(32, 64)
+    g = lab.gemm(x, x.T, inputs=lab.Scheme("e4m3", rounding="stochastic"))
+    assert g.backend == "torch" and g.stats.accumulation_error < 1e-6 < g.stats.input_error
 
 
 @pytest.mark.parametrize("others", ["mxfp4", "nvfp4", "bf16", lab.recipe("mxfp8", hardware="b200")], ids=str)
@@ -213,8 +254,8 @@ def test_experts_may_follow_different_recipes(others, card):
 def test_many_experts_under_checkpointing(card):
     card.capability, model = BLACKWELL, Experts([3, 1, 0, 2] * 9, 32, 32).bfloat16()
     x = uneven(54, 32).bfloat16()
-    check_step(model, "mxfp8", x, call=lambda x: checkpoint(model, x, use_reentrant=False))
-    assert ran(card, aten._scaled_grouped_mm_v2) and not ran(card, aten._scaled_mm_v2)
+    check_step(model, "mxfp8", x, "auto", call=lambda x: checkpoint(model, x, use_reentrant=False))
+    assert "multiply torch.bfloat16" in card.triton.launches and not ran(card, aten._scaled_mm_v2)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -9,18 +9,19 @@ import re
 import subprocess
 import sys
 from contextlib import redirect_stdout
-from functools import partial
-from pathlib import Path
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
 import triton
+from stand_ins import operand_kernels
+from stand_ins.cuda_card import cuda_stand_in
 from torch import nn
 from triton.backends.compiler import GPUTarget
 
 import precision_lab as lab
 from precision_lab import kernels
+from precision_lab.kernels.gpu import operands, product
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -61,12 +62,6 @@ def described(kernel):
     return {"name": kernel.name, "ptx": kernel.asm["ptx"], "registers": registers, "spilled_bytes": stack}
 
 
-def lesson_8():
-    cells = json.loads((Path(__file__).parents[2] / "notebooks" / "08_presets.ipynb").read_bytes())["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    exec(code.replace("steps=400", "steps=2"), {})
-
-
 def first_figure():
     assert not lab.explore().tensor.error
 
@@ -85,14 +80,52 @@ def toggles():
             control.value = start
 
 
-def smollm2():
-    """The matrices of one of its blocks, forward and backward, on a batch and on a single token."""
-    sides = 576, 576, 192, 576, 1536, 576
-    for dtype, tokens in (torch.float32, 64), (torch.bfloat16, 77), (torch.float32, 1):
-        model = nn.Sequential(*map(partial(nn.Linear, bias=False, dtype=dtype), sides, sides[1:]))
-        for recipe in lab.RECIPES:
-            with lab.emulate(model, recipe):
-                model(torch.randn(tokens, 576, dtype=dtype, requires_grad=True)).sum().backward()
+class Experts(nn.Module):
+    def __init__(self, experts, inputs, outputs):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(experts, outputs, inputs))
+
+    def forward(self, x):
+        ends = torch.linspace(0, len(x), len(self.weight)).int()
+        return nn.functional.grouped_mm(x, self.weight.mT, offs=ends)
+
+
+class Programs:
+    """Compiles a program's kernels, whose stand-ins then compute the results."""
+
+    def cast(self, *arguments):
+        operands.cast(*arguments)
+        operand_kernels.cast(*arguments)
+
+    def multiply(self, *arguments):
+        product.multiply(*arguments)
+        operand_kernels.multiply(*arguments)
+
+
+def steps(recipe, make, tokens=(64, 80), dtype=torch.bfloat16):
+    """Steps of layers of several shapes, as they run on an H100."""
+    with cuda_stand_in() as card:
+        card.triton = Programs()
+        for sides, count in zip([(576, 192), (128, 1536)], tokens, strict=True):
+            with lab.emulate(model := make(*sides).to(dtype), recipe):
+                y = model(torch.randn(count, sides[0], dtype=dtype, requires_grad=True))
+                y.backward(torch.ones_like(y))
+
+
+def layers():
+    for recipe in "fp8", "fp8_block", "nvfp4":
+        steps(recipe, nn.Linear)
+
+
+def experts():
+    steps("fp8_rowwise", lambda *sides: Experts(3 if sides[0] == 576 else 4, *sides), (67, 80))
+
+
+def odd_programs():
+    steps("w4a16", lambda *sides: Experts(3, *sides), (1, 5), torch.float32)
+    with cuda_stand_in() as card:
+        card.triton = Programs()
+        lab.gemm(torch.randn(1, 7), torch.randn(7, 3), inputs=("nvfp4", "fp8"))
 
 
 def casts():
@@ -152,10 +185,11 @@ triton.JITFunction.run = compile_only
 kernels.drivers.driver_for = BothDrivers
 uses = {}
 for use in (
-    lesson_8,
     first_figure,
     toggles,
-    smollm2,
+    layers,
+    experts,
+    odd_programs,
     casts,
     products,
     long_attention,

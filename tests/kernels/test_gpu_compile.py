@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 def compiled():
     pytest.importorskip("triton")
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = str(Path(__file__).parents[2])  # a GPU machine may have no install
+    # A GPU machine may have no install.
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     script = Path(__file__).with_name("compile_for_sm90.py")
     run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -37,6 +38,9 @@ def test_every_kernel_compiles_for_sm90(compiled):
         "_measure",
         "_clipping_errors",
         "_nvfp4_scales",
+        "measure_operands",
+        "cast_operands",
+        "_multiply",
     }
     assert {kernel["name"] for kernel in kernels} == names
     assert all(".target sm_90" in kernel["ptx"] and kernel["registers"] for kernel in kernels)
@@ -45,10 +49,10 @@ def test_every_kernel_compiles_for_sm90(compiled):
 @pytest.mark.parametrize(
     ("use", "most"),
     [
-        ("lesson_8", 4),
         ("first_figure", 3),  # the ranking measures each row with a kernel of its own
         ("toggles", 12),  # 4 of them only for integers, NF4, "mse" and four-over-six
-        ("smollm2", 7),  # 1 of them only for the integer recipes
+        ("layers", 15),  # for three recipes, whatever the layers' shapes
+        ("experts", 9),
         ("casts", 1),
         ("aligned_blocks", 3),
         ("integers_and_chosen_scales", 5),
@@ -84,13 +88,29 @@ def test_aligned_tensors_move_in_vectors(compiled):
 def test_kernels_fit_in_registers(compiled):
     for kernel in needed_by("aligned_blocks", compiled):
         assert kernel["spilled_bytes"] == 0 and kernel["registers"] <= 128, kernel["name"]
-    assert (
-        max(kernel["spilled_bytes"] for kernel in compiled["kernels"].values()) <= 128
-    )  # rows of odd lengths
+    # Rows of odd lengths, and the tally of a tile that is not finite, may take a few words of the stack.
+    assert max(kernel["spilled_bytes"] for kernel in compiled["kernels"].values()) <= 256
+
+
+def test_programs_move_in_vectors_and_multiply_on_the_tensor_cores(compiled):
+    for kernel in needed_by("layers", compiled) + needed_by("experts", compiled):
+        assert (
+            not re.search(r"\b(?:ld|st)\.global\.b(?:8|16)", kernel["ptx"]) or kernel["name"] == "_multiply"
+        )
+        assert kernel["registers"] <= 128 or kernel["name"] == "_multiply"
+        if kernel["name"] == "_multiply":
+            assert (
+                "wgmma.mma_async" in kernel["ptx"]
+                and "cp.async" in kernel["ptx"]
+                and not kernel["spilled_bytes"]
+            )
 
 
 def test_no_instruction_rounds_differently_from_the_cpu(compiled):
     for kernel in compiled["kernels"].values():
         inexact = set(re.findall(r"\b(?:fma\.\S+|div\.full\S*|\S+\.approx\S*|\S+\.ftz\S*)", kernel["ptx"]))
+        if kernel["name"] in ("_multiply", "measure_operands"):
+            # A product's IEEE sums may be fused, as cuBLAS's are. A Hadamard transform's products are exact.
+            inexact -= {"fma.rn.f32"}
         # floor sees only magnitudes, and the floor of a positive subnormal is 0 either way.
         assert inexact <= {"cvt.rmi.ftz.f32.f32"}, kernel["name"]

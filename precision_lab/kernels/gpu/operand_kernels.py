@@ -198,9 +198,9 @@ def _store(
 def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr) -> None:
     x, totals, scales, amaxes, ends, history, slots, keys, key_low, key_high = tensors[:10]
     numbers, target_sizes, scale_sizes, rule, grid, scale_grid = settings
-    grid = Grid(tiling.rounding, *grid[1:-2], tiling.format, tiling.scaling)
+    grid = Grid(tiling.rounding, *grid[1:-2], tiling.format, tiling.scaling)  # type: ignore[call-arg]
     if tiling.is_usual:
-        grid = Grid(*grid[:7], grid.largest, -1.0, 0.0, tiling.format, tiling.scaling)  # type: ignore[call-arg]
+        grid = Grid(*grid[:7], grid.largest, -1.0, 0.0, tiling.format, tiling.scaling)
         tl.assume(grid.clips_at > 0)
     scale_grid = Grid(arithmetic.NEAREST_EVEN, *scale_grid[1:])
     rule, sizes = ScaleRule(tiling.rule, *rule[1:]), _sizes(numbers, tiling)

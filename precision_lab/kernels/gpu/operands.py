@@ -107,8 +107,12 @@ def _launches(jobs: tuple[Job, ...]) -> tuple[list[_Passes], Launch | None, Laun
     return passes, _launch(measure_operands, firsts) if firsts else None, _launch(cast_operands, seconds)
 
 
+def _stream_of(x: torch.Tensor) -> int:
+    return triton.runtime.driver.active.get_current_stream(x.device.index) if x.is_cuda else 0
+
+
 def _zero_amaxes(x: torch.Tensor, count: int) -> torch.Tensor:
-    stream = triton.runtime.driver.active.get_current_stream(x.device.index) if x.is_cuda else 0
+    stream = _stream_of(x)
     if stream not in _zeros:
         _zeros[stream] = Zeros(torch.int32)
     return _zeros[stream].take(x.device, 1, count)

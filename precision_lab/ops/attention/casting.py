@@ -11,19 +11,16 @@ import torch
 from torch.nn.functional import pad
 
 from ... import kernels
-from ...formats import BF16, FP32, Format
+from ...formats import FP32, Format
 from ...kernels import arithmetic, choosing
 from ...kernels.layout import BlockScales
-from ..announcing import announced
-from ..cast import cast
+from ..cast import rounded
 from ..contraction import Factor
 from ..delayed import Delayed
-from ..hadamard import rotate
-from ..quantize import Quantized
+from ..quantize import Quantized, quantize_by_rule
 from ..quantizer import Quantizer, Scaling
 from ..scheme import Scheme
 from ..user_function import OUTSIDE_A_RUN
-from ..write_detector import WriteDetector
 from .settings import FORWARD, NO_CAST, Attention, has_one_scale
 
 
@@ -33,15 +30,6 @@ class BandScaling(NamedTuple):
     scheme: Scheme
     rule: kernels.ScaleRule
     given: BlockScales | None = None  # the whole tensor's scales, where they are on a GPU
-
-
-def _under_given_scales(x: torch.Tensor, scaling: BandScaling, seed: int | None) -> Quantized:
-    """Returns x quantised with scales that the kernel reads from the GPU's memory."""
-    scheme, rule, given = scaling
-    x = cast(rotate(x, False, size=scheme.hadamard_size), BF16) if scheme.hadamard else x.float()
-    kernel = partial(kernels.quantize, block=(-1, -1), rule=rule, grid=scheme.grid, seed=seed, given=given)
-    values, elements, scales, totals = announced("quantize", kernel, x, scheme.format)
-    return Quantized(scheme, WriteDetector(x), values, scales, seed, rule, elements, totals, _chosen=given)
 
 
 class Stored(NamedTuple):
@@ -80,7 +68,7 @@ class Caster:
 
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
         """Returns x rounded to the `held` format."""
-        return x if self.held is FP32 or x.dtype == self.held.dtype else cast(x, self.held)
+        return rounded(x, self.held)
 
     def _scaling(self, tensor: str, x: torch.Tensor) -> Scaling:
         quantizer, name = getattr(self.settings, tensor), self.settings.name_of_scale(tensor)
@@ -119,7 +107,7 @@ class Caster:
         """Returns x under the cast of the named tensor. No block reaches from one matrix into the next."""
         if getattr(self.settings, tensor) == NO_CAST or not x.numel():
             return Stored(x)
-        scheme, rule, given = scaling = scaling or BandScaling(*self._scaling(tensor, x))
+        scheme, rule, given = scaling or BandScaling(*self._scaling(tensor, x))
         rows = x.shape[-2]
         scheme = self.settings.scheme_in_a_head(tensor, scheme, rows)
         padding = -rows % scheme.block[0] if scheme.block else 0
@@ -129,7 +117,7 @@ class Caster:
         is_flipped = scheme.block is None and scheme.commutes_with_transpose and x.stride(-1) != 1
         if is_flipped:  # one scale serves either way round, so V is cast as it lies
             x = x.mT
-        read_back = None if given is None else partial(_under_given_scales, x, scaling, seed)
+        read_back = None if given is None else partial(quantize_by_rule, x, scheme, rule, seed, given)
         padded = pad(x, (0, 0, 0, padding)) if padding else x
         factor = Factor(padded, scheme, rule, seed, read_back, context=self.context)
         self.record(self.settings.name_of_scale(tensor), factor, count or x.numel())

@@ -8,8 +8,10 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from ..arithmetic import DIVIDE, FLOAT, INTEGER, MULTIPLY, NEAREST_EVEN, STOCHASTIC, Grid
 from .bound import arithmetic
 from .memory import Memory, Noise, noise_at, read, write
-from .simd import LANES, broadcast, lanes, load, pointer, store
+from .simd import LANES, broadcast, lanes, load, pointer, prefetch, store
 from .threads import inline, serial
+
+AHEAD = 1 << 13  # bytes. The next rows of a weight come from memory while this one is rounded.
 
 
 class RowAddresses(NamedTuple):
@@ -58,6 +60,7 @@ def scale_address(scales: int, block: int) -> int:
 
 @inline
 def _round_vector(row: RowAddresses, i: int, count: int, scales: Any, grid: Grid, noise: Noise) -> None:
+    prefetch(row.x[0] + i * row.x[1] + AHEAD)
     element, value = arithmetic.quantize_value(read(row.x, i, count), scales, grid, noise_at(noise, i))
     store(pointer(row.values, np.float32), i, count, value)
     if row.elements[0]:
@@ -97,10 +100,12 @@ def round_row(row: RowAddresses, outer: Any, grid: Grid, noise: Noise) -> None:
     """Scales and rounds a run of values, and stores the results."""
     span, i, zero_point = row.span, 0, lanes(np.float32, 0.0)
     if not row.zero_points and not row.outers:  # the settings of the presets have loops of their own
-        saturates = grid.clips_at > 0 and grid.unsigned < 0 and grid.scaling == MULTIPLY
-        if saturates and grid.rounding == NEAREST_EVEN:
+        is_float, saturates = grid.unsigned < 0 and grid.scaling == MULTIPLY, grid.clips_at > 0
+        if is_float and saturates and grid.rounding == NEAREST_EVEN:
             i = _round_whole_vectors(row, outer, with_constants(grid, NEAREST_EVEN, True), noise)
-        elif saturates and grid.rounding == STOCHASTIC:
+        elif is_float and grid.rounding == NEAREST_EVEN:
+            i = _round_whole_vectors(row, outer, with_constants(grid, NEAREST_EVEN, False), noise)
+        elif is_float and saturates and grid.rounding == STOCHASTIC:
             i = _round_whole_vectors(row, outer, with_constants(grid, STOCHASTIC, True), noise)
         elif has_plain_integers(grid):
             i = _round_whole_vectors(row, outer, as_plain_integers(grid), noise)

@@ -97,7 +97,8 @@ class _Passes:
 
 def _launch(kernel: Any, passes: list[tuple[Tiling, int, Any]]) -> Launch:
     tilings, programs, settings = zip(*passes, strict=True)
-    return Launch(kernel, sum(programs), settings, *(*tilings, None)[:2], num_warps=WARPS, maxnreg=REGISTERS)
+    registers = REGISTERS if all(tiling.vector > 1 for tiling in tilings) else None
+    return Launch(kernel, sum(programs), settings, *(*tilings, None)[:2], num_warps=WARPS, maxnreg=registers)
 
 
 @lru_cache(maxsize=4096)

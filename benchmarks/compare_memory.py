@@ -1,9 +1,15 @@
-"""The peak memory of `compare` and its causes on a bf16 model, as a multiple of the model's size."""
+"""The peak memory of `compare` and its causes on a bf16 Llama.
+
+With no argument it measures the process on a few tokens. With `count` it counts the live tensors of
+scaled-down models on a long input, and scales the peak up again.
+"""
 
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 import torch
@@ -11,6 +17,9 @@ from timing import table
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import precision_lab as lab
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from harness.live_tensors import llama_peaks
 
 # Llama with random weights: the width, the blocks and the vocabulary.
 SHAPES = {"2.6B, untied": (2560, 28, 65536), "0.16B, tied": (576, 30, 49152)}
@@ -57,8 +66,17 @@ def peak(name: str, gradients: bool) -> list[str]:
     return [f"{size / 1e9:.2f}", *(f"{ratio:.2f}×" for ratio in (*ratios, (highest[0] - start) / size))]
 
 
+def counted() -> Iterator[list[str]]:
+    llama_peaks("1B", 16, gradients=True)  # compiling the kernels leaves tensors in reference cycles
+    for name in "1B", "8B":
+        for gradients in False, True:
+            yield [name, str(gradients), *(f"{gb:.1f}" for gb in llama_peaks(name, 8, gradients))]
+
+
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
+    if sys.argv[1:] == ["count"]:
+        table("Live tensors at 2,048 tokens, GB", ["Llama", "Gradients", "`compare`", "`causes`"], counted())
+    elif len(sys.argv) > 1:
         print("|".join(peak(sys.argv[1], sys.argv[2] == "True")))
     else:
         cases = [[name, str(gradients)] for name in SHAPES for gradients in (True, False)]

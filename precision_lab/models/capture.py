@@ -2,12 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import GradientEdge
 
+from ..common import torch_private
 from ..recipes import RECIPES, Recipe
 from .attention.call import Attending, AttentionCall
 from .coverage import Coverage
@@ -17,10 +19,13 @@ from .lowering.lowered import Lowered
 from .metrics import PassOutput
 from .model_runner import ModelRunner
 from .origins import Origin
+from .saving import Saved, held, saving
 from .shards import is_sharded, whole
+from .stretches import find_cuts
 from .tracer import Tracer
 
 NUDGE_RANK = 16
+WHOLE = slice(0, None)
 
 
 class Use(NamedTuple):
@@ -60,11 +65,16 @@ class Reach(NamedTuple):
         return {"convolutions": self.convolutions, "attention": preset if self.attention else None}
 
 
-Visit = Callable[[Use, Any], object]  # with x and the weight as a pair, or with an `Attending`
+Visit = Callable[[int, Use, Any], object]  # with x and the weight as a pair, or with an `Attending`
+Start = tuple[torch.Tensor, torch.Tensor | None]  # a root, and its gradient unless it is a scalar
+
+
+def _not_saved() -> torch.Tensor:
+    raise RuntimeError("The model takes gradients in its own forward pass, so its layers cannot be scored.")
 
 
 class Capture:
-    """A tracer's handler, which shows each use to `visit` while its weight is at hand.
+    """A tracer's handler, which shows each use and its number to `visit` while its weight is at hand.
 
     With a `nudge`, every weight is as if noise of that size had been added to it.
     """
@@ -76,29 +86,74 @@ class Capture:
         self._nudge, self._seed = nudge, seed
         self._isolated: AbstractContextManager[Any] = nullcontext()
         self.uses: list[Use] = []
+        self.sizes: list[int] = []  # of their outputs
+        self.is_checkpointed = False
         # For each use, the zeros that are added to its product to receive the gradient there, and its rows.
         self._added_zeros: list[tuple[torch.Tensor, slice]] = []
 
-    def run(self, runner: ModelRunner, batch: Any, isolated: IsolatedPass) -> PassOutput:
+    def run(
+        self, runner: ModelRunner, batch: Any, isolated: IsolatedPass, saved: slice = WHOLE
+    ) -> PassOutput:
+        """Returns the outputs of a pass, whose graph can be run backward only through the `saved` uses."""
+        # The tensor at a cut may be made by the next use itself, as attention's result is.
+        last = math.inf if saved.stop is None else saved.stop + 1
+
+        def save(x: torch.Tensor) -> Saved:
+            return held(x) if saved.start <= len(self.uses) <= last else _not_saved
+
         self._isolated = isolated
-        with Tracer(self._layers, self, Coverage()).active():
-            return runner.forward(batch, isolated)
+        hooks = nullcontext() if saved == WHOLE else saving(save)
+        with hooks, Tracer(self._layers, self, Coverage()).active():
+            output = runner.forward(batch, isolated)
+        self._visit = None  # the tracer's reference cycles would keep what it has collected
+        if runner.gradients or output.output is None:
+            return output
+        return output._replace(loss=output.detached().loss)  # its graph has saved as much as the logits
 
-    def gradients(self, root: torch.Tensor, probe: torch.Tensor | None = None) -> list[torch.Tensor]:
-        """Returns the gradient of `root` at each use's output, or zeros where it does not depend on that.
+    def cuts(self, output: PassOutput) -> dict[int, GradientEdge]:
+        """Returns the places where a backward pass can stop, and go on in the graph of another pass."""
+        uses: dict[Any, slice] = {}
+        with torch_private.without_function_modes():
+            for number, (zeros, _) in enumerate(self._added_zeros):
+                uses[zeros.grad_fn] = slice(uses.get(zeros.grad_fn, slice(number, None)).start, number + 1)
+            return find_cuts([x for x in (output.output, output.loss) if x is not None], uses)
 
-        `probe` is the gradient to send back from a root that is no scalar.
+    def gradients(
+        self, output: PassOutput, starts: Iterable[Start], stretch: slice, carried: list[Any]
+    ) -> Iterator[list[torch.Tensor]]:
+        """Yields each start's gradient at the stretch's uses, or zeros where it does not depend on a use.
+
+        Only the last stretch reads `starts`. Any other goes on from the gradients that the stretch after it
+        has left in `carried`.
         """
-        inputs = {
-            id(zeros): zeros for zeros, _ in self._added_zeros if zeros.requires_grad and root.requires_grad
-        }
-        by_id: dict[int, torch.Tensor] = {}
-        if inputs:
-            gradients = torch.autograd.grad(
-                root, list(inputs.values()), probe, retain_graph=True, materialize_grads=True
-            )
-            by_id = dict(zip(inputs, gradients, strict=True))
-        return [by_id.get(id(zeros), zeros.detach())[rows] for zeros, rows in self._added_zeros]
+        cuts = {} if stretch == WHOLE else self.cuts(output)
+        if not {stretch.start, stretch.stop} <= {0, None, *cuts}:
+            raise RuntimeError("The model ran other ops in another pass of the same batch. Try model.eval().")
+        sent: Any = starts if stretch.stop is None else [(cuts[stretch.stop], x) for x in carried]
+        carried.clear()
+        added = self._added_zeros[stretch]
+        inputs: dict[int | None, Any] = {id(zeros): zeros for zeros, _ in added if zeros.requires_grad}
+        if stretch.start:
+            inputs[None] = cuts[stretch.start]
+        for root, probe in sent:
+            found = {}
+            if inputs and (root.requires_grad if isinstance(root, torch.Tensor) else probe is not None):
+                gradients = torch.autograd.grad(
+                    [root], list(inputs.values()), [probe], retain_graph=True, allow_unused=True
+                )
+                found = {key: x for key, x in zip(inputs, gradients, strict=True) if x is not None}
+                del gradients
+            carried.append(found.get(None))
+            yield [found.get(id(zeros), zeros.detach())[rows] for zeros, rows in added]
+            del found, probe  # or they would be held while the next probe is made
+
+    def _add(self, use: Use, operands: Any, zeros: torch.Tensor, rows: slice = slice(None)) -> None:
+        self.uses.append(use)
+        self.sizes.append(zeros[rows].numel())
+        self._added_zeros.append((zeros, rows))
+        self.is_checkpointed |= any(torch_private.enclosing_checkpoints())
+        if self._visit:
+            self._visit(len(self.uses) - 1, use, operands)
 
     def install(self, undo: ExitStack) -> None:
         pass
@@ -139,10 +194,7 @@ class Capture:
                 fused=origin.fused if origin.axis is None else (),
                 flops=6 * x.shape[-2] * weight.numel(),
             )
-            self.uses.append(use)
-            self._added_zeros.append((zeros, part.rows or slice(None)))
-            if self._visit:
-                self._visit(use, (x, weight))
+            self._add(use, (x, weight), zeros, part.rows or slice(None))
         return zeros
 
     def multiply(self, product: Lowered, zeros: torch.Tensor, recomputed: bool) -> torch.Tensor:
@@ -178,10 +230,7 @@ class Capture:
                 fused=(),
                 flops=3 * attending.flops,
             )
-            self.uses.append(use)
-            self._added_zeros.append((zeros, slice(None)))
-            if self._visit:
-                self._visit(use, attending)
+            self._add(use, attending, zeros)
         return AttentionCall(site, RECIPES["fp32"]), zeros
 
     def attend(self, attending: Attending, prepared: Any) -> torch.Tensor:

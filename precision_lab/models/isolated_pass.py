@@ -46,6 +46,7 @@ class IsolatedPass(TorchFunctionMode):
         self._imposed: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.surprise: torch.Tensor | float = 0.0  # the sum of −log p over the targets
         self.targets: torch.Tensor | int = 0
+        self.had_gradients = False  # whether any op ran with gradients on
         self._earlier_choices = choices
         self._unwritten = {torch_private.storage_address(x): x for x in weights}
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -60,6 +61,11 @@ class IsolatedPass(TorchFunctionMode):
             self._before_write(args[1])
         elif kwargs.get("out") is not None:
             self._before_write(kwargs["out"])
+        self.had_gradients |= torch.is_grad_enabled()
+        if name == FUSED_ATTENTION and kwargs.get("enable_gqa") and _would_save_scores(args):
+            q, k, v, *rest = args
+            args = q, *(x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v)), *rest
+            kwargs = kwargs | {"enable_gqa": False}
         has_dropout = name == FUSED_ATTENTION and (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
         # A fused kernel draws its own dropout, which attention under a recipe could not repeat.
         with sdpa_kernel(SDPBackend.MATH) if has_dropout else nullcontext():
@@ -111,6 +117,17 @@ class IsolatedPass(TorchFunctionMode):
     def undo_writes(self) -> None:
         for memory, saved in self._overwritten:
             memory.copy_(saved)
+
+
+def _would_save_scores(args: tuple[Any, ...]) -> bool:
+    """Returns whether attention with shared heads would hold all its scores, unless the heads are repeated.
+
+    CUDA has no fused float32 kernel for shared heads. A checkpointed region holds nothing for long, and is
+    left alone because its recomputation must save the same tensors.
+    """
+    if len(args) < 3 or not args[0].is_cuda or torch_private.backward_pass() is not None:
+        return False
+    return not any(torch_private.enclosing_checkpoints())
 
 
 def _hold_generators(model: nn.Module, undo: ExitStack) -> None:

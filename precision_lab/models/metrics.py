@@ -1,6 +1,7 @@
 """How far a pass has moved from the baseline's. Sums stay on the device until the caller reads them."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,12 @@ class PassOutput(NamedTuple):
 def _chunk_size(x: torch.Tensor) -> int:
     """Returns how many values to take at once: what a CPU's cache holds, or enough to keep a GPU busy."""
     return 1 << 16 if x.is_cpu else 1 << 24
+
+
+def row_chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Yields the same few rows of each tensor in turn, so that no temporary is as large as the first."""
+    rows = max(_chunk_size(tensors[0]) // tensors[0].shape[-1], 1)
+    return zip(*(x.split(rows) for x in tensors), strict=True)
 
 
 def output_metrics(exact: PassOutput, got: PassOutput) -> dict[str, float]:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..common import torch_private
 from ..common.memory import require_memory
 from ..common.trees import all_tensors, map_tensors
 from ..ops.inputs import cast_inputs
 from .isolated_pass import IsolatedPass, isolated_pass
 from .layers import Layers
 from .metrics import PassOutput, output_metrics
+from .saving import remaking_cheap_results
 from .shards import gathered, group_of, is_sharded
 from .widening import is_narrow
 
@@ -53,8 +55,19 @@ class ModelRunner:
             if isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name
         ]
         self._expert_counts = {*self.layers.stacks.values(), *map(len, expert_lists)}
+        self._differentiates = False  # whether the model takes gradients in its own forward pass
         self._class_axis = self._find_class_axis(batch)
         self._require_repeats(batch)
+
+    @property
+    def can_save_less(self) -> bool:
+        """Whether a pass may choose what autograd saves.
+
+        FSDP2 has a weight at hand only during its own block's backward pass, and a caller's hooks, such as
+        `save_on_cpu`, must stay in force.
+        """
+        has_hooks = bool(list(torch_private.enclosing_checkpoints()))
+        return self.group is None and not self._differentiates and not has_hooks
 
     def isolated_pass(self, gradients: bool, choices: Any = None) -> AbstractContextManager[IsolatedPass]:
         return isolated_pass(self.model, self.widen, gradients, choices)
@@ -103,7 +116,9 @@ class ModelRunner:
         it was.
         """
         originals = list(self.model.parameters())
-        with self.isolated_pass(training or on_gradient is not None) as isolated, run or nullcontext():
+        has_gradients = training or on_gradient is not None
+        lean = remaking_cheap_results() if has_gradients and self.can_save_less else nullcontext()
+        with self.isolated_pass(has_gradients) as isolated, lean, run or nullcontext():
             parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
             output = self.forward(batch, isolated)
             if on_gradient is not None:
@@ -112,6 +127,7 @@ class ModelRunner:
                     _sharded_backward(output.loss, parameters, on_gradient)
                 else:
                     _backward(output.loss, parameters, originals, on_gradient)
+        self._differentiates |= isolated.had_gradients and not has_gradients
         return output.detached()
 
     def _own_copy(self, batch: Any) -> Any:

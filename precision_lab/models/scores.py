@@ -2,9 +2,12 @@
 
 An error in a layer matters through everything after it. That is never run again for each layer. Random probes
 are sent through the model once instead, and a layer's error is weighed against the probe that reaches it.
+They go back one stretch of the model at a time, and its layers are scored before they go further.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -16,18 +19,23 @@ from ..kernels.mps import float64_device, in_float64
 from ..ops.fp32 import fp32_matmul
 from ..recipes import OPERANDS, RECIPES, Recipe
 from .attention.call import Attending, AttentionCall
-from .capture import Capture, Reach, Use
+from .capture import WHOLE, Capture, Reach, Start, Use, Visit
 from .layers import Layers
-from .metrics import PassOutput
+from .metrics import PassOutput, row_chunks
 from .model_runner import ModelRunner
 from .recipe_plan import RecipePlan
 from .run import Run
+from .saving import held, saving
 from .shards import gathered, local_values
 from .site_call import SiteCall
+from .stretches import stretches
 from .widening import as_float32
 
 PROBES = 6
 NUDGE = 1e-2  # of the weights' rms: about what a narrow cast changes, so that kinks are crossed as often
+STRETCHES = 5  # about how many a large batch is cut into. Each costs a forward pass.
+BYTES_PER_VALUE = 24  # about what a stretch holds for each output of a use, as probes and as activations
+SMALLEST_STRETCH = 1 << 22  # bytes
 
 # An effect is on the outputs, or on the gradients by way of the forward or the backward pass.
 EFFECTS = ("forward", "gradient_by_forward", "gradient")
@@ -35,19 +43,50 @@ TENSORS = ("x", "weight", "dy")
 COLUMNS = [f"{effect} {tensor}" for effect in EFFECTS for tensor in TENSORS]
 
 Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
+Projections = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]  # a linear function for each effect
+
+
+class _Directions:
+    """Some directions for each token of a tensor, in float16 with a scale for each."""
+
+    def __init__(self, like: torch.Tensor, count: int) -> None:
+        tokens = like.shape[:-1].numel()
+        self._values = like.new_empty(tokens, count, like.shape[-1], dtype=torch.float16)
+        self._scales = like.new_empty(tokens, count, 1)
+
+    def put(self, number: int, x: torch.Tensor) -> "_Directions":
+        places = self._values[:, number], self._scales[:, number]
+        for rows, values, scales in row_chunks(x.reshape(-1, x.shape[-1]), *places):
+            scales.copy_(rows.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(x.dtype).tiny))
+            values.copy_(rows / scales)
+        return self
+
+    def __call__(self, y: torch.Tensor) -> torch.Tensor:
+        """Returns ⟨y, direction⟩ for each token and direction.
+
+        Taking the tokens' errors as independent gives a sample from each token, where their sum would give
+        only one.
+        """
+        chunks = row_chunks(y.reshape(-1, y.shape[-1]), self._values)
+        products = [fp32_matmul(rows[:, None], values.to(y.dtype).mT) for rows, values in chunks]
+        return in_float64(torch.cat(products)) * in_float64(self._scales.mT)
 
 
 class _Sensitivity(NamedTuple):
     """What an error in one use's results is weighed against."""
 
-    probes: list[torch.Tensor]  # each probe as it arrives at y, for the effect on the outputs
+    effects: dict[
+        str, _Directions
+    ]  # for each effect of an error in y: the probes, and how the nudge moves dy
     dy: torch.Tensor | None = None
-    # x and dy again, from a pass with a little noise in every weight. For attention, x is Q, K and V.
-    nudged_x: Any = None
-    nudged_dy: torch.Tensor | None = None
+    nudged_x: Any = None  # from a pass with a little noise in every weight. For attention, x is Q, K and V.
 
 
-def _probes(pass_output: PassOutput, seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+def _slope(nudged: torch.Tensor, clean: torch.Tensor, nudge: float) -> _Directions:
+    return _Directions(clean, 1).put(0, (nudged - clean).div_(nudge))
+
+
+def _probes(pass_output: PassOutput, seed: int) -> Iterator[Start]:
     """Yields a tensor and a random gradient to send back from it, for each probe.
 
     The gradients' covariance is the second derivative of the gap.
@@ -61,15 +100,20 @@ def _probes(pass_output: PassOutput, seed: int) -> Iterator[tuple[torch.Tensor, 
         return
     values, generator = output.detach(), torch.Generator(output.device).manual_seed(seed)
     kept = values.new_ones(()) if pass_output.mask is None else pass_output.mask[..., None].to(values)
-    p = values.softmax(-1) if pass_output.is_logits else None
     size = 2 * pass_output.positions if pass_output.is_logits else (values * kept).square().sum()
     weights = kept / (PROBES * size + 1e-30) ** 0.5
-    for _ in range(PROBES):
+
+    def probe() -> torch.Tensor:
         noise = torch.randn(values.shape, generator=generator, device=values.device, dtype=values.dtype)
-        if p is not None:
-            noise.mul_(p.sqrt())
-            noise.sub_(p * noise.sum(-1, keepdim=True))
-        yield output, noise.mul_(weights)
+        if pass_output.is_logits:
+            for rows, logits in row_chunks(noise.flatten(0, -2), values.flatten(0, -2)):
+                p = logits.softmax(-1)
+                rows.mul_(p.sqrt())
+                rows.sub_(p.mul_(rows.sum(-1, keepdim=True)))
+        return noise.mul_(weights)
+
+    for _ in range(PROBES):
+        yield output, probe()
 
 
 def _nudge_size(model: nn.Module) -> float:
@@ -79,66 +123,119 @@ def _nudge_size(model: nn.Module) -> float:
     return NUDGE * rms or NUDGE
 
 
-def _activations(use: Use, operands: Any) -> Any:
-    return [x.detach() for x in operands.inputs] if use.is_attention else operands[0]
+class _Passes:
+    """The passes of one batch that find its uses' sensitivities. Each makes the first one's top-k choices."""
 
+    def __init__(
+        self, runner: ModelRunner, batch: Any, reach: Reach, seed: int, nudge: float, detailed: bool
+    ) -> None:
+        self._runner, self._batch, self._reach = runner, batch, reach
+        self._seed, self._nudge, self._detailed = seed, nudge, detailed
+        self.choices: Any = None
+        self.positions = 0.0  # the batch's weight in a mean
+        self._uses: list[Use] = []
+        self._is_checkpointed = False
+        self._carried: list[Any] = []
+        self._carried_nudged: list[Any] = []
 
-def _sensitivities(
-    runner: ModelRunner, batch: Any, reach: Reach, seed: int, nudge: float, detailed: bool
-) -> tuple[list[_Sensitivity], float]:
-    """Returns the sensitivity of each use in order, and the batch's weight in a mean."""
-    clean = Capture(runner.layers, reach)
-    with runner.isolated_pass(gradients=True) as isolated:
-        pass_output = clean.run(runner, batch, isolated)
-        if not clean.uses:
-            raise ValueError("The model ran no product with a weight, so there is nothing to score.")
-        if pass_output.loss is not None and not pass_output.loss.isfinite():
-            own_loss = pass_output.loss.item()
-            raise ValueError(
-                f"The model's own loss is {own_loss} on batch {seed}, so nothing can be compared."
-            )
-        by_probe = [clean.gradients(*probe) for probe in _probes(pass_output, seed)]
-        sensitivities = [_Sensitivity(list(probes)) for probes in zip(*by_probe, strict=True)]
-        if not runner.gradients or pass_output.loss is None:
-            return sensitivities, pass_output.positions
-        sensitivities = [
-            sensitivity._replace(dy=dy)
-            for sensitivity, dy in zip(sensitivities, clean.gradients(pass_output.loss), strict=True)
-        ]
-    positions, uses = pass_output.positions, clean.uses
-    del pass_output, clean  # and with them the graph
+    def stretches(self) -> list[slice]:
+        """Returns the stretches of uses to score, the last first."""
+        runner, capture = self._runner, Capture(self._runner.layers, self._reach)
+        if not runner.can_save_less:
+            return [WHOLE]
+        with runner.isolated_pass(gradients=True) as isolated:
+            output = capture.run(runner, self._batch, isolated, saved=slice(0, 0))
+        self.choices, self._is_checkpointed = isolated.choices, capture.is_checkpointed
+        sizes = [BYTES_PER_VALUE * size for size in capture.sizes]
+        model_size = sum(p.numel() * p.itemsize for p in runner.model.parameters())
+        limit = max(sum(sizes) / STRETCHES, model_size / 2, SMALLEST_STRETCH)
+        return stretches(sizes, capture.cuts(output), limit) if sum(sizes) > limit else [WHOLE]
 
-    inputs: list[Any] = []
-    nudged = Capture(
-        runner.layers, reach, lambda use, operands: inputs.append(_activations(use, operands)), nudge, seed
-    )
-    with runner.isolated_pass(detailed, isolated.choices) as isolated:
-        loss = nudged.run(runner, batch, isolated).loss
-        dys = nudged.gradients(loss) if detailed and loss is not None else [None] * len(inputs)
-    if nudged.uses != uses:  # the model took another path, so the differences would mean nothing
-        return sensitivities, positions
-    sensitivities = [
-        sensitivity._replace(nudged_x=x, nudged_dy=dy)
-        for sensitivity, x, dy in zip(sensitivities, inputs, dys, strict=True)
-    ]
-    return sensitivities, positions
+    def _saved(self, stretch: slice) -> slice:
+        # A checkpoint saves little, but it may do so long before the stretch that needs it.
+        return WHOLE if self._is_checkpointed else stretch
 
+    def sensitivities(self, stretch: slice, visit: Visit) -> dict[int, _Sensitivity]:
+        """Returns the sensitivity of each use in the stretch, from a pass that shows every use to `visit`."""
+        found = self._clean(stretch, visit)
+        if self._runner.gradients:
+            found = self._with_nudge(stretch, found)
+        return dict(enumerate(found, stretch.start))
 
-def _squared_projection(error: torch.Tensor, probe: torch.Tensor) -> torch.Tensor:
-    """Returns the sum over the tokens of ⟨error, probe⟩².
+    def _clean(self, stretch: slice, visit: Visit) -> list[_Sensitivity]:
+        runner, capture = self._runner, Capture(self._runner.layers, self._reach, visit)
+        with runner.isolated_pass(True, self.choices) as isolated:
+            output = capture.run(runner, self._batch, isolated, self._saved(stretch))
+            self.choices, self.positions, self._uses = isolated.choices, output.positions, capture.uses
+            if not capture.uses:
+                raise ValueError("The model ran no product with a weight, so there is nothing to score.")
+            if output.loss is not None and not output.loss.isfinite():
+                raise ValueError(
+                    f"The model's own loss is {output.loss.item()} on batch {self._seed}, "
+                    "so nothing can be compared."
+                )
+            losses = [(output.loss, None)] if runner.gradients and output.loss is not None else []
+            starts = chain(_probes(output, self._seed), losses)
+            gradients = capture.gradients(output, starts, stretch, self._carried)
+            count, probes = 1 if output.output is None else PROBES, list[_Directions]()
+            for number in range(count):
+                arrived = next(gradients)
+                probes = probes or [_Directions(x, count) for x in arrived]
+                probes = [directions.put(number, x) for directions, x in zip(probes, arrived, strict=True)]
+                del arrived
+            dys = next(gradients, [None] * len(probes))
+        return [_Sensitivity({"forward": each}, dy) for each, dy in zip(probes, dys, strict=True)]
 
-    Taking the tokens' errors as independent gives a sample from each token, where their sum would give only
-    one.
-    """
-    return in_float64(torch.linalg.vecdot(error, probe)).square().sum()
+    def _with_nudge(self, stretch: slice, found: list[_Sensitivity]) -> list[_Sensitivity]:
+        runner, inputs, numbers = self._runner, list[Any](), range(len(self._uses))[stretch]
+
+        def keep(number: int, use: Use, operands: Any) -> None:
+            if number in numbers:
+                inputs.append([x.detach() for x in operands.inputs] if use.is_attention else operands[0])
+
+        capture = Capture(runner.layers, self._reach, keep, self._nudge, self._seed)
+        with runner.isolated_pass(self._detailed, self.choices) as isolated:
+            output = capture.run(runner, self._batch, isolated, self._saved(stretch))
+            is_same_path, dys = capture.uses == self._uses, []
+            # Under FSDP2, all the ranks must run the backward pass.
+            if self._detailed and output.loss is not None and (is_same_path or stretch == WHOLE):
+                (dys,) = capture.gradients(output, [(output.loss, None)], stretch, self._carried_nudged)
+        del output
+        if not is_same_path:  # the differences would mean nothing
+            return found
+        for (effects, dy, _), nudged_dy in zip(found, dys, strict=False):
+            assert dy is not None
+            effects["gradient_by_forward"] = _slope(nudged_dy, dy, self._nudge)
+        return [each._replace(nudged_x=x) for each, x in zip(found, inputs, strict=True)]
 
 
 def _squared_norm(x: torch.Tensor) -> torch.Tensor:
     return in_float64(torch.linalg.vector_norm(x)).square()
 
 
+def _projected(effects: Projections, y: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {effect: project(y) for effect, project in effects.items()}
+
+
 def _share_of_first(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first / (first + second)).nan_to_num(0.5)
+
+
+def _errors(
+    results: Iterator[torch.Tensor], exact: dict[str, torch.Tensor], effects: Projections
+) -> dict[str, tuple[torch.Tensor, Any]]:
+    """Returns each effect of a product's error, and the left operand's share, from a replay's results."""
+    got, *by_left = map(partial(_projected, effects), results)
+    errors: dict[str, tuple[torch.Tensor, Any]] = {}
+    for effect in effects:
+        error = got[effect].sub_(exact[effect])
+        total = _squared_norm(error)
+        if by_left:
+            part = by_left[0][effect]
+            errors[effect] = total, _share_of_first(_squared_norm(part), _squared_norm(error.sub_(part)))
+        else:
+            errors[effect] = total, 1.0
+    return errors
 
 
 def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
@@ -148,38 +245,27 @@ def _stacked(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
 class _Replays:
     """Runs each use alone under each candidate. With `detailed`, its effects are split by operand."""
 
-    def __init__(
-        self,
-        candidates: Mapping[str, Choose],
-        sensitivities: list[_Sensitivity],
-        nudge: float,
-        detailed: bool,
-    ) -> None:
+    def __init__(self, candidates: Mapping[str, Choose], nudge: float, detailed: bool) -> None:
         self._candidates, self._nudge, self._detailed = candidates, nudge, detailed
-        self._sensitivities = sensitivities[::-1]
         self._run = Run(Layers(nn.Identity()), "fp32", cache_mb=0)
-        self.keys: list[tuple[Use, str]] = []
-        self.sums: list[torch.Tensor] = []  # for each key: effects × tensors
+        self.waiting: dict[int, _Sensitivity] = {}  # of the uses to replay, by number
+        self.sums: dict[
+            tuple[int, str, str], torch.Tensor
+        ] = {}  # effects × tensors, by use, layer and recipe
         self.gradient_squares: list[torch.Tensor] = []
 
-    def __call__(self, use: Use, operands: Any) -> None:
-        sensitivity, first = self._sensitivities.pop(), len(self.sums)
-        recipes = {name: recipe for name, choose in self._candidates.items() if (recipe := choose(use))}
-        self.keys += [(use, name) for name in recipes]
+    def __call__(self, number: int, use: Use, operands: Any) -> None:
+        if (sensitivity := self.waiting.pop(number, None)) is None:
+            return
         shape, device = (len(EFFECTS), len(TENSORS)), float64_device(operands[0])
-        self.sums += [torch.zeros(shape, dtype=torch.float64, device=device) for _ in recipes]
+        recipe_sums = []
+        for name, choose in self._candidates.items():
+            if recipe := choose(use):
+                self.sums[number, use.layer, name] = torch.zeros(shape, dtype=torch.float64, device=device)
+                recipe_sums.append((recipe, self.sums[number, use.layer, name]))
         replay = self._replay_attention if use.is_attention else self._replay_layer
-        replay(use, operands, sensitivity, list(zip(recipes.values(), self.sums[first:], strict=True)))
-
-    def _forward_measures(self, sensitivity: _Sensitivity) -> dict[str, Callable[[torch.Tensor], Any]]:
-        """Returns a function for each effect of an error in the output, which measures that effect."""
-        measures = {
-            "forward": lambda error: sum(_squared_projection(error, probe) for probe in sensitivity.probes)
-        }
-        if sensitivity.nudged_dy is not None and sensitivity.dy is not None:
-            dy_slope = (sensitivity.nudged_dy - sensitivity.dy) / self._nudge
-            measures["gradient_by_forward"] = lambda error: _squared_projection(error, dy_slope)
-        return measures
+        with torch.no_grad(), saving(held):  # a replay is no part of the pass's graph
+            replay(use, operands, sensitivity, recipe_sums)
 
     def _replay_attention(
         self,
@@ -192,7 +278,7 @@ class _Replays:
 
         K and V count as its weight, Q, P and the output as its x, and the backward pass as its dy.
         """
-        has_gradients = sensitivity.nudged_x is not None and sensitivity.dy is not None
+        has_gradients = sensitivity.nudged_x is not None
 
         def run(recipe: Recipe, inputs: Any) -> tuple[torch.Tensor, Any]:
             leaves = [x.detach().requires_grad_(has_gradients) for x in inputs]
@@ -208,14 +294,13 @@ class _Replays:
                 _, k, v = AttentionCall(use.site, recipe).inputs(*(x.detach() for x in attending.inputs))
                 plain = AttentionCall(use.site, RECIPES["fp32"])
                 by_weight = attending.compute(plain, attending.q.detach(), k.values, v.values.mT) - exact
-            for effect, measure in self._forward_measures(sensitivity).items():
-                share = _share_of_first(measure(error - by_weight), measure(by_weight))
-                sums[EFFECTS.index(effect), :2] += measure(error) * torch.stack([share, 1 - share])
+            for effect, project in sensitivity.effects.items():
+                whole, of_weight = project(error), project(by_weight)
+                share = _share_of_first(_squared_norm(whole - of_weight), _squared_norm(of_weight))
+                sums[EFFECTS.index(effect), :2] += _squared_norm(whole) * torch.stack([share, 1 - share])
             for index, gradient in enumerate(gradients):
-                slope = (sensitivity.nudged_x[index] - attending.inputs[index].detach()) / self._nudge
-                sums[EFFECTS.index("gradient"), 2] += _squared_projection(
-                    gradient - exact_gradients[index], slope
-                )
+                slope = _slope(sensitivity.nudged_x[index], attending.inputs[index], self._nudge)
+                sums[EFFECTS.index("gradient"), 2] += _squared_norm(slope(gradient - exact_gradients[index]))
 
     def _replay_layer(
         self,
@@ -226,71 +311,72 @@ class _Replays:
     ) -> None:
         """Adds the effects of one layer's three products under each recipe to that recipe's sums."""
         x, weight = operands
-        for product, left, right, measures in self._products(x, weight, sensitivity):
-            wide = as_float32(right).mT
-            exact = fp32_matmul(left.float(), wide)
+        for product, left, right, effects in self._products(x, weight, sensitivity):
+            # Projections are linear, so each result can be dropped as soon as it is projected.
+            exact = _projected(effects, fp32_matmul(left.float(), as_float32(right).mT))
             if product == "wgrad":
-                self.gradient_squares.append(_squared_norm(exact))
+                self.gradient_squares.append(_squared_norm(exact["gradient"]))
+            columns = [TENSORS.index(tensor) for tensor in OPERANDS[product]]
             for recipe, sums in recipe_sums:
-                # Without a history, each delayed scale comes from the tensor at hand.
-                plan = RecipePlan(recipe, "auto")
-                call, chosen = (
-                    SiteCall(self._run, (use.site,), plan, x, False, use.is_convolution),
-                    getattr(plan, product),
-                )
-                self._run.function_states.clear()  # the recipes take turns with this one run
-                computed = contract(call.contraction(chosen, *call.operands(chosen, left, right)), "auto")
-                got, factor = computed.output, computed.contraction.left
-                error = got.float().sub_(exact)  # a real kernel gives its output in 16 bits
-                columns = [TENSORS.index(tensor) for tensor in OPERANDS[product]]
-                whole = {effect: measure(error) for effect, measure in measures.items()}
-                shares: dict[str, Any] = dict.fromkeys(measures, 1.0)
-                if self._detailed:
-                    before_cast = left, wide.mT
-                    if getattr(recipe, product).transform:
-                        self._run.function_states.clear()
-                        before_cast = call.transformed(chosen, left, right)
-                    by_left = fp32_matmul(factor.quantized.restored - before_cast[0], before_cast[1].mT)
-                    by_right = error.sub_(by_left)
-                    for effect, measure in measures.items():
-                        shares[effect] = _share_of_first(measure(by_left), measure(by_right))
-                for effect, total in whole.items():
-                    sums[EFFECTS.index(effect), columns[0]] += total * shares[effect]
-                    sums[EFFECTS.index(effect), columns[1]] += total * (1 - shares[effect])
+                results = self._under_recipe(use, recipe, x, product, left, right)
+                for effect, (total, share) in _errors(results, exact, effects).items():
+                    sums[EFFECTS.index(effect), columns[0]] += total * share
+                    sums[EFFECTS.index(effect), columns[1]] += total * (1 - share)
+
+    def _under_recipe(
+        self, use: Use, recipe: Recipe, x: torch.Tensor, product: str, left: torch.Tensor, right: torch.Tensor
+    ) -> Iterator[torch.Tensor]:
+        """Yields left·rightᵀ under the recipe, and then with `detailed` the error that left's cast causes."""
+        # Without a history, each delayed scale comes from the tensor at hand.
+        plan = RecipePlan(recipe, "auto")
+        call = SiteCall(self._run, (use.site,), plan, x, overlapping=use.is_convolution)
+        chosen = getattr(plan, product)
+        self._run.function_states.clear()  # the recipes take turns with this one run
+        computed = contract(call.contraction(chosen, *call.operands(chosen, left, right)), "auto")
+        yield computed.output.float()  # a real kernel gives its output in 16 bits
+        if self._detailed:
+            restored = computed.contraction.left.quantized.restored
+            del computed
+            if getattr(recipe, product).transform:
+                self._run.function_states.clear()
+                left, right = call.transformed(chosen, left, right)
+            yield fp32_matmul(restored - left, as_float32(right).mT)
 
     def _products(self, x: torch.Tensor, weight: torch.Tensor, sensitivity: _Sensitivity) -> Iterator[Any]:
-        """Yields each product's name and operands, and for each of its effects a function of its error.
+        """Yields each product's name and operands, and for each of its effects a projection of its result.
 
         The gradients' error is found along the nudge. By symmetry, an error in y or dx moves the gradients
         that way as far as the nudge moves dy or x.
         """
-        yield "fprop", x, weight, self._forward_measures(sensitivity)
-        if sensitivity.nudged_x is not None and sensitivity.dy is not None:
-            x_slope = (sensitivity.nudged_x - x) / self._nudge
+        yield "fprop", x, weight, sensitivity.effects
+        sensitivity.effects.clear()  # a head's probes are larger than what the backward products need
+        if sensitivity.nudged_x is not None:
             yield (
                 "dgrad",
                 sensitivity.dy,
                 weight.mT,
-                {"gradient": lambda error: _squared_projection(error, x_slope)},
+                {"gradient": _slope(sensitivity.nudged_x, x, self._nudge)},
             )
         if sensitivity.dy is not None:
-            yield "wgrad", sensitivity.dy.mT, x.mT, {"gradient": _squared_norm}
+            yield "wgrad", sensitivity.dy.mT, x.mT, {"gradient": lambda result: result}
 
     def table(self) -> pd.DataFrame:
         """Returns `COLUMNS` for each use and recipe. An effect that overflowed is infinite."""
-        device = self.sums[0].device
-        sums = _stacked(self.sums, device)
+        keys = sorted(self.sums, key=lambda key: key[0])
+        device = self.sums[keys[0]].device
+        sums = _stacked([self.sums[key] for key in keys], device)
         if self.gradient_squares:  # the effects on the gradients are relative to their size
             sums[:, 1:] /= _stacked(self.gradient_squares, device).sum().clamp(min=1e-300)
-        keys = [(use.layer, name) for use, name in self.keys]
-        index = pd.MultiIndex.from_tuples(keys, names=["layer", "recipe"])
+        index = pd.MultiIndex.from_tuples([key[1:] for key in keys], names=["layer", "recipe"])
         return pd.DataFrame(sums.nan_to_num(torch.inf, torch.inf).flatten(1).cpu().numpy(), index, COLUMNS)
 
 
-def survey(runner: ModelRunner, batch: Any, reach: Reach, visit: Any = None) -> list[Use]:
+def survey(
+    runner: ModelRunner, batch: Any, reach: Reach, visit: Visit | None = None, choices: Any = None
+) -> list[Use]:
     """Returns the uses of one plain pass, and shows each of them to `visit`."""
     capture = Capture(runner.layers, reach, visit)
-    with runner.isolated_pass(gradients=False) as isolated:
+    with runner.isolated_pass(False, choices) as isolated:
         capture.run(runner, batch, isolated)
     return capture.uses
 
@@ -311,12 +397,13 @@ def score(
     """
     nudge, tables = _nudge_size(runner.model), []
     for seed, batch in enumerate(batches):
-        sensitivities, positions = _sensitivities(runner, batch, reach, seed, nudge, detailed)
-        replays = _Replays(candidates, sensitivities, nudge, detailed)
-        del sensitivities
-        survey(runner, batch, reach, replays)
+        passes = _Passes(runner, batch, reach, seed, nudge, detailed)
+        replays = _Replays(candidates, nudge, detailed)
+        for stretch in passes.stretches():  # each is replayed in the next pass, which has its weights at hand
+            replays.waiting = passes.sensitivities(stretch, replays)
+        survey(runner, batch, reach, replays, passes.choices)
         if replays.sums:
-            tables.append((positions, replays.table()))
+            tables.append((passes.positions, replays.table()))
         advance()
     tables = [
         (positions, table)

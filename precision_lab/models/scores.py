@@ -26,6 +26,7 @@ from .model_runner import ModelRunner
 from .recipe_plan import RecipePlan
 from .run import Run
 from .saving import held, saving
+from .scalers import Scalers
 from .shards import gathered, local_values
 from .site_call import SiteCall
 from .stretches import stretches
@@ -328,6 +329,7 @@ class _Replays:
     ) -> Iterator[torch.Tensor]:
         """Yields left·rightᵀ under the recipe, and then with `detailed` the error that left's cast causes."""
         # Without a history, each delayed scale comes from the tensor at hand.
+        self._run.scalers = Scalers(lambda _, tensor: recipe.delayed(tensor), group=None)
         plan = RecipePlan(recipe, "auto")
         call = SiteCall(self._run, (use.site,), plan, x, overlapping=use.is_convolution)
         chosen = getattr(plan, product)

@@ -8,11 +8,11 @@ import pytest
 import torch
 from builders import moe
 from conftest import missing
+from stand_ins.pretend_gpu import pretend_gpu
 from torch import nn
 from torch.nn import functional
 
 import precision_lab as lab
-from precision_lab import kernels
 
 
 def cross_entropy(output, batch):
@@ -278,29 +278,15 @@ def test_weights_that_the_model_writes_to_are_put_back(dtype):
     assert all(torch.equal(before[name], x) for name, x in model.state_dict().items())
 
 
-def test_the_host_reads_no_more_often_for_a_deeper_model(monkeypatch):
-    """The kernel's totals are a tensor on a GPU, where each read waits for all the work before it."""
+def test_the_host_waits_no_more_often_for_a_deeper_model():
+    def waits(depth):
+        model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(depth))).cuda()
+        batches, gpu.waits = [(torch.randn(8, 32).cuda(), torch.arange(8).cuda())], 0
+        assert len(lab.compare(model, batches, ["fp8", "nvfp4"], cross_entropy).causes)
+        return gpu.waits
 
-    def reads(depth):
-        model, counted = nn.Sequential(*(nn.Linear(32, 32) for _ in range(depth))), []
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                kernels, "quantize", lambda *args: (*(q := quantize(*args))[:3], torch.tensor(q[3]))
-            )
-            for name in "item", "tolist", "numpy", "__float__", "__int__", "__bool__":
-                patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name), counted))
-            assert len(
-                lab.compare(
-                    model, [(torch.randn(8, 32), torch.arange(8))], ["fp8", "nvfp4"], cross_entropy
-                ).causes
-            )
-        return len(counted)
-
-    def counting(method, counted):
-        return lambda *args: counted.append(1) or method(*args)
-
-    quantize = kernels.quantize
-    assert reads(2) == reads(9) > 0
+    with pretend_gpu() as gpu:
+        assert waits(2) == waits(9) > 0
 
 
 def test_a_router_that_takes_the_largest_score():

@@ -88,18 +88,24 @@ def _steps(model: _Weights, x: torch.Tensor, dy: torch.Tensor, recipe: Recipe, b
 
 
 def _under_recipe(device: torch.device, recipe: Recipe, backend: str, experts: bool) -> Difference:
-    """Returns the worst difference from the emulation among a layer's output and its two gradients.
+    """Returns the worst difference from the CPU among a layer's output and its two gradients.
 
-    Experts are in bfloat16, which the grouped kernels need.
+    The card's own emulation would share its casts with the real kernel. Experts are in bfloat16.
     """
-    counts, inputs, outputs = SHAPES[backend]
+    counts, inputs, outputs = SHAPES["te" if backend == "te" else "torch"]
     format = BF16 if experts or recipe.name == "mxfp4" else FP32
     shapes = (sum(counts), inputs), (len(counts), outputs, inputs), (sum(counts), outputs)
-    x, weight, dy = (_uneven(shape, seed).to(device, format.dtype) for seed, shape in enumerate(shapes))
-    offsets = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device=device)
-    model = _Weights(weight, offsets) if experts else _Weights(weight[0], None)
-    run = partial(_steps, model, x.clone().requires_grad_(), dy, recipe)
-    results, references = run(backend), run("emulated")
+    x, weight, dy = (_uneven(shape, seed).to(format.dtype) for seed, shape in enumerate(shapes))
+    offsets = torch.tensor(list(accumulate(counts)), dtype=torch.int32, device=x.device)
+
+    def steps_on(device: torch.device) -> Any:
+        model = _Weights(weight, offsets.to(device)) if experts else _Weights(weight[0], None)
+        return partial(
+            _steps, model.to(device), x.to(device, copy=True).requires_grad_(), dy.to(device), recipe
+        )
+
+    run = steps_on(device)
+    results, references = [y.cpu() for y in run(backend)], steps_on(torch.device("cpu"))("emulated")
     operands = (x, weight[0]), (dy, weight[0].T), (dy.T, x.T)
     rounding = max(format.eps, recipe.output_dtype.eps) / 4  # a few sums round the other way
     tolerances = [
@@ -132,5 +138,12 @@ def trials(device: torch.device, size: int, backend: str) -> Iterator[PendingChe
         yield KernelCheck(f"gemm {name}", backend, "float64"), partial(_gemm, a, b, name, backend)
     for recipe in _recipes(backend):
         for kind in "layer", "experts":
-            check = KernelCheck(f"{kind} under {recipe.name}", backend, "emulated fp32")
+            check = KernelCheck(f"{kind} under {recipe.name}", backend, "CPU")
             yield check, partial(_under_recipe, device, recipe, backend, kind == "experts")
+
+
+def program_trials(device: torch.device) -> Iterator[PendingCheck]:
+    """Yields checks of "auto" where it multiplies with this library's own kernel."""
+    for kind, name in ("experts", "fp8"), ("experts", "nvfp4"), ("layer", "nvfp4"):
+        check = KernelCheck(f"{kind} under {name}", "auto", "CPU")
+        yield check, partial(_under_recipe, device, RECIPES[name], "auto", kind == "experts")

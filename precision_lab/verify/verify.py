@@ -81,6 +81,7 @@ def verify(device: torch.device, real_kernels: bool, size: int = 1024) -> Verify
     for backend in backends:
         run_trials(card.trials(backend), report)
         run_trials(products.trials(device, size, backend), report)
+    run_trials(products.program_trials(device), report)
     run_trials(attention.trials(device, size), report)
     report.machine["adds like"] = ", ".join(card.matches) or "no known GPU"
     return report

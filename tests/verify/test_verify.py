@@ -4,9 +4,10 @@ import json
 
 import pytest
 import torch
-from stand_ins import cuda_card
+from stand_ins import cuda_card, operand_kernels
 from stand_ins.adders import A100, ADA, B200, H100, V100, Adder
 from stand_ins.cuda_card import StandIn, cuda_stand_in
+from stand_ins.pretend_gpu import pretend_gpu
 
 from precision_lab.cli.verify import _json, _text
 from precision_lab.verify import products, verify
@@ -155,3 +156,16 @@ def test_a_kernel_that_crashes_fails_its_checks_alone(monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm_v2", None)
     assert "experts under fp8_rowwise" in product_failures((9, 0), "fp8_rowwise")
     assert not product_failures((9, 0), "bf16")
+
+
+def test_a_product_kernel_that_forgets_a_scale_fails(monkeypatch):
+    def checked_programs():
+        with pretend_gpu():
+            report = verify.VerifyReport({}, {})
+            verify.run_trials(products.program_trials(torch.device("cuda")), report)
+        return len(report.checks), len(failures(report))
+
+    multiply = operand_kernels.multiply
+    assert checked_programs() == (3, 0)
+    monkeypatch.setattr(operand_kernels, "multiply", lambda out, a, _, *rest: multiply(out, a, None, *rest))
+    assert checked_programs() == (3, 3)

@@ -152,6 +152,9 @@ class Scheme:
         """
         if self.format == NF4 or self.zero_point or self.row_scaled or callable(self.scale):
             return False
+        leaves_a_scale = self.scale_format or (self.block is None and self.scale != 1)
+        if leaves_a_scale and self.format.max > 2.0**32:  # products of such elements could overflow float32
+            return False
         bits = self.format.mantissa_bits + (0 if isinstance(self.format, ListedFormat) else 1)
         if self.scale_format:
             bits += self.scale_format.mantissa_bits + 1

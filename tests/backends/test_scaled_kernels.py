@@ -231,7 +231,11 @@ def test_formats_that_the_card_lacks_are_multiplied_in_bf16(inputs, capability, 
     assert g.stats.input_error == ieee.stats.input_error
 
 
-@pytest.mark.parametrize(("inputs", "capability"), [("int4", HOPPER), ("nf4", HOPPER), ("mxfp8", (7, 5))])
+@pytest.mark.parametrize(
+    ("inputs", "capability"),
+    [("int4", HOPPER), ("nf4", HOPPER), (lab.Scheme("bf16"), HOPPER), ("mxfp8", (7, 5))],
+    ids=str,
+)
 def test_other_values_and_cards_keep_ieee_sums(inputs, capability, card):
     card.capability, x = capability, uneven(40, 200)
     g, ieee = (lab.gemm(x, x.T, inputs=inputs, backend=name) for name in ("auto", "emulated"))

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 from torch.nn.functional import ScalingType
 
-from ...formats import BF16
 from ...kernels import drivers
 from ...kernels.jobs import ELEMENTS, UNSCALED, VALUES, Target
 from ...kernels.layout import allocator
@@ -27,6 +26,10 @@ from .program import Request
 
 def _as_it_lies(factor: Factor, ragged: Ragged, dtype: torch.dtype, content: int) -> Target:
     return dense_target(factor.tensor.shape, is_transposed(factor.tensor, ragged), dtype, content)
+
+
+def _serves_as_it_is(factor: Factor, dtype: torch.dtype) -> bool:
+    return factor.tensor.dtype == factor.scheme.format.dtype == dtype and is_stored_as_it_is(factor)
 
 
 def _sum_dtype(request: Request) -> torch.dtype:
@@ -53,16 +56,11 @@ def torch_kernel(request: Request) -> MatrixKernel | None:
     description, flags, dtype = plain_flags(contraction, dtype)
     stored = contraction.left.scheme.format.dtype or torch.float32
     left, right = (
-        Form(
-            None
-            if factor.tensor.dtype == stored and is_stored_as_it_is(factor)
-            else _as_it_lies(factor, None, stored, VALUES)
-        )
+        Form(None if _serves_as_it_is(factor, stored) else _as_it_lies(factor, None, stored, VALUES))
         for factor in contraction.factors
     )
-    matmul = (
-        partial(bf16_matmul, dtype=dtype) if stored == torch.bfloat16 else partial(matmul_under, flags, dtype)
-    )
+    is_bfloat16 = stored == torch.bfloat16
+    matmul = partial(bf16_matmul, dtype=dtype) if is_bfloat16 else partial(matmul_under, flags, dtype)
     return MatrixKernel("torch", description, (left, right), _matmul(request, matmul))
 
 
@@ -95,11 +93,8 @@ def _scaled_kernel(request: Request, dtype: torch.dtype) -> MatrixKernel | None:
     if left not in (ScalingType.TensorWise, ScalingType.RowWise, ScalingType.BlockWise1x128):
         return None
     left_form, right_form = _scaled_form(contraction.left, left), _scaled_form(contraction.right, right)
-    if (
-        not left_form
-        or not right_form
-        or (left == ScalingType.RowWise and not has_row_wise_kernel(contraction, dtype))
-    ):
+    lacks_kernel = left == ScalingType.RowWise and not has_row_wise_kernel(contraction, dtype)
+    if not left_form or not right_form or lacks_kernel:
         return None
 
     def multiply(a: Stored, b: Any, *_: Any) -> torch.Tensor:
@@ -123,7 +118,7 @@ def emulating_kernel(request: Request, in_bfloat16: bool) -> MatrixKernel:
         scheme = factor.scheme
         if not in_bfloat16:
             forms.append(Form(_as_it_lies(factor, ragged, torch.float32, VALUES)))
-        elif scheme.format == BF16 and factor.tensor.dtype == torch.bfloat16 and is_stored_as_it_is(factor):
+        elif _serves_as_it_is(factor, torch.bfloat16):
             forms.append(Form(None))
         else:
             has_scale = scheme.scale_format or (scheme.block is None and scheme.scale != 1)

@@ -1,31 +1,34 @@
-"""Which modules are running on each thread, for `emulate` and the auditor.
+"""Which modules are running on each thread, for `emulate` and the auditor."""
 
-While a stack is installed, `nn.Module.__call__` is wrapped, as `torch.fx` wraps it. That leaves nothing on
-the model, so it can be copied or saved meanwhile. Unlike a hook, it also sees a module end in an interrupt.
-"""
-
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
 from torch import nn
-
-from .shared_change import SharedChange
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 Leave = Callable[[], object]
 Enter = Callable[[nn.Module, tuple[Any, ...]], tuple[str | None, Leave | None]]
 
 
-class Running(NamedTuple):
-    """A module whose call has started and has not yet ended."""
+@dataclass(slots=True)
+class Running:
+    """A module whose forward has started and has not yet ended."""
 
     module: nn.Module
     name: str | None
+    leave: Leave | None
+    frame: FrameType  # of torch's call of the module
+    outer: "Running | None"
+    outer_name: str | None
 
 
 class _ThreadState(threading.local):
-    calls: Any = None  # the innermost module, its name, and the same for the calls around it
+    innermost: Running | None = None
     name: str | None = None  # of the innermost module that has one
 
 
@@ -33,52 +36,56 @@ class ModuleStack:
     """The stack of running modules, kept for each thread.
 
     `enter(module, args)` is called as a module starts. It returns the module's name, and a function to call
-    when the module has ended. Either may be None.
+    when the module has ended. Either may be None. `thread` is up to date then, and after `innermost_name`.
     """
 
     def __init__(self, enter: Enter) -> None:
-        self.enter, self.thread = enter, _ThreadState()
+        self._enter, self.thread = enter, _ThreadState()
 
     def install(self, undo: ExitStack) -> None:
         """Starts following all modules, until `undo` is closed."""
-        undo.enter_context(_wrapped.held())
-        _installed.append(self)
-        undo.callback(_installed.remove, self)
+        # Hooks on all modules leave nothing on the model, so it can be copied or saved meanwhile.
+        undo.callback(register_module_forward_pre_hook(self._entering).remove)
+        undo.callback(register_module_forward_hook(self._leaving, always_call=True).remove)
+        undo.callback(self.innermost_name)
+
+    def innermost_name(self) -> str | None:
+        """Returns the name of this thread's innermost running module that has one.
+
+        An interrupt skips the hooks that end a module, so any module whose call is over is ended here.
+        Other threads are not searched, since walking a running thread's frames can crash CPython.
+        """
+        while call := self.thread.innermost:
+            frame: FrameType | None = sys._getframe(1)
+            while frame and frame is not call.frame:
+                frame = frame.f_back
+            if frame:
+                break
+            self._leaving(call.module)
+        return self.thread.name
 
     def running(self) -> list[Running]:
         """Returns this thread's running modules, outermost first."""
-        running, calls = [], self.thread.calls
-        while calls:
-            module, name, calls = calls
-            running.append(Running(module, name))
+        self.innermost_name()
+        running, call = [], self.thread.innermost
+        while call:
+            running.append(call)
+            call = call.outer
         return running[::-1]
 
+    def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        outer_name, thread = self.innermost_name(), self.thread
+        name, leave = self._enter(module, args)
+        thread.innermost = Running(module, name, leave, sys._getframe(1), thread.innermost, outer_name)
+        thread.name = outer_name if name is None else name
 
-_installed: list[ModuleStack] = []
-
-
-def _wrap_calls(undo: ExitStack) -> None:
-    call = nn.Module.__call__
-
-    def followed_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        entered: Any = None
-        try:
-            for stack in _installed[:]:
-                thread, (name, leave) = stack.thread, stack.enter(module, args)
-                entered = thread, thread.calls, thread.name, leave, entered
-                thread.calls, thread.name = (
-                    (module, name, thread.calls),
-                    thread.name if name is None else name,
-                )
-            return call(module, *args, **kwargs)
-        finally:
-            while entered:
-                thread, thread.calls, thread.name, leave, entered = entered
-                if leave:
-                    leave()
-
-    undo.callback(setattr, nn.Module, "__call__", call)
-    nn.Module.__call__ = followed_call  # type: ignore[method-assign]
-
-
-_wrapped = SharedChange(_wrap_calls)
+    def _leaving(self, module: nn.Module, *_: Any) -> None:
+        """Ends the module, if it was seen to start, and any inside it that an interrupt left behind."""
+        thread = self.thread
+        own = thread.innermost
+        while own and own.module is not module:
+            own = own.outer
+        while own and (ended := thread.innermost) and ended is not own.outer:
+            thread.innermost, thread.name = ended.outer, ended.outer_name
+            if ended.leave:
+                ended.leave()

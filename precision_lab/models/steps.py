@@ -51,10 +51,8 @@ class Steps:
     ) -> None:
         self._clock, self._coverage = clock, coverage
         self._recomputations, self._tracing = recomputations, tracing
-        self._modules, self._own_names = layers.modules, layers.name_of
-        self._accounted_for: set[str] = (
-            set()
-        )  # the modules that have run, and whose weights have all been used
+        self._modules = layers.modules
+        self._accounted_for: set[str] = set()  # modules that have run, and whose weights have all been used
         self._names = {
             id(torch_private.shared_with_replicas(module)): name for module, name in layers.name_of.items()
         }
@@ -69,7 +67,7 @@ class Steps:
 
     def running_module(self) -> str | None:
         """Returns the name of the module whose code is running, even in a directly called method, or None."""
-        if (name := self.stack.thread.name) is not None:
+        if (name := self.stack.innermost_name()) is not None:
             return name
         frame: FrameType | None = sys._getframe(1)
         while frame:
@@ -83,6 +81,7 @@ class Steps:
 
     @property
     def training(self) -> bool:
+        """Whether the step of the `running_module` has gradients."""
         return is_training() if self.stack.thread.name is None else self._thread.training
 
     def _name_of(self, module: nn.Module) -> str | None:
@@ -90,7 +89,7 @@ class Steps:
 
     def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[str | None, Leave | None]:
         """Returns the name of a module that is about to run, and a function to call when it has finished."""
-        name = self._own_names[module] if module in self._own_names else self._name_of(module)
+        name = self._name_of(module)
         if name is None:
             return None, None
         self.origins.adopt(name, module)

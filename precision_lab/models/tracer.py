@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 from ..common import torch_private
 from ..common.errors import Unsupported
-from ..common.shared_change import SharedChange
 from ..common.trees import tensors_in
 from .attention.finder import AttentionFinder, AttentionHandler, Moment
 from .coverage import Coverage
@@ -23,6 +22,7 @@ from .lowering.table import ProductOp, estimated_flops, op_of, steps_of, weight_
 from .origins import MAY_HOLD_A_WEIGHT, Origin
 from .recomputation import Recomputations
 from .shards import holds_values
+from .shared_change import SharedChange
 from .steps import StepCounter, Steps
 
 _NO_TENSORS = {bool, int, float, str, torch.Size, torch.dtype, torch.device}
@@ -113,8 +113,7 @@ class Tracer(TorchFunctionMode):
         is_plain_backward = recomputed and not replaying and not self._recomputations.has_unknown_regions
         if is_plain_backward or not self._is_installed:  # a thread can outlive the block
             return func(*args, **kwargs)
-        arguments, module_name = op.arguments(args, kwargs), self._steps.stack.thread.name
-        module_name = self._steps.running_module() if module_name is None else module_name
+        arguments, module_name = op.arguments(args, kwargs), self._steps.running_module()
         if op.name == "einsum" and len(arguments) > 3 and (module_name is not None or recomputed):
             with self:
                 return einsum_in_pairs(arguments[0], arguments[1:])

@@ -57,7 +57,7 @@ def test_a_model_that_is_called_inside_but_is_no_submodule_is_listed():
     seen = []
     with lab.emulate(model, "mxfp4") as run:
         model(x)
-    assert torch.equal(seen[0], hidden(x)) and run.coverage == 0.5 and run.uncovered == [("1", "linear")]
+    assert torch.equal(seen[0], hidden(x)) and run.coverage == 0.5 and run.uncovered == [("", "linear")]
 
 
 def test_other_threads_and_replicas():

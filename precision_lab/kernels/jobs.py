@@ -33,7 +33,9 @@ AMAX, SCALE, TOTALS = range(len(Totals._fields) - 1, len(Totals._fields) + 2)
 NO_KEYS = np.zeros((1, 2), np.int32)
 ROTATED = 16  # values that a job's Hadamard transform mixes
 # `Target.content`. UNSCALED values lack the one scale that their whole matrix shares.
-VALUES, ELEMENTS, UNSCALED = range(3)
+# ROW_SQUARES is only for a GPU, as the first target of an operand that is not transposed. It is float64
+# zeros, rows × 2, to which the cast adds the squares of each row's inputs and of its errors.
+VALUES, ELEMENTS, UNSCALED, ROW_SQUARES = range(4)
 
 
 def seed_keys(seeds: Iterable[int]) -> np.ndarray:

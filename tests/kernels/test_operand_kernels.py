@@ -130,6 +130,22 @@ def test_a_program_takes_several_tiles_of_a_large_matrix(device, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(("columns", "ends"), [(1, None), (136, None), (70, [3, 3, 68])])
+def test_a_cast_adds_up_the_squares_of_each_row(scheme, columns, ends, device):
+    x, scheme = uneven(70, columns) * torch.logspace(-36, 20, 70)[:, None], lab.SCHEMES[scheme]
+    x[5], matrices, found = 0, 3 if ends else 1, []
+    job = job_for(x, scheme, scheme.rule, 0 if ends else None, matrices)
+    job = job._replace(targets=(dense_target((70, 2), False, torch.float64, jobs.ROW_SQUARES),))
+    for cast, place in (drivers.load("gpu.operands").cast, device), (operand_kernels.cast, "cpu"):
+        squares = torch.zeros(70, 2, dtype=torch.float64, device=place)
+        totals = squares.new_zeros(matrices, jobs.TOTALS)
+        inputs = jobs.CastInputs(totals, ends and torch.tensor(ends, dtype=torch.int32, device=place))
+        cast((job,), [(x.to(place), [squares], None, inputs)])
+        found.append(squares.cpu())
+    torch.testing.assert_close(*found, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("seed", range(18))
 def test_one_product_serves_a_matrix_and_every_form_of_a_stack(seed, device):
     draw, dtype = random.Random(seed), [torch.bfloat16, torch.float32][seed % 2]

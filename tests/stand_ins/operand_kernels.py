@@ -57,8 +57,9 @@ def cast(all_jobs, operands):
             torch.float32,
             torch.bfloat16,
         )
-        for target in targets:
-            target.fill_(0 if target.shape != x.shape else torch.nan)  # only padding is promised to be zero
+        for form, target in zip(job.targets, targets, strict=True):
+            if form.content != jobs.ROW_SQUARES:  # only padding is promised to be zero
+                target.fill_(0 if target.shape != x.shape else torch.nan)
         for number, matrix in enumerate(_matrices(stack, x, inputs.ends)):
             if matrix is None:
                 continue
@@ -69,6 +70,10 @@ def cast(all_jobs, operands):
             inputs.totals[number] = torch.tensor([*totals, decodes.max()])
             unscaled = elements if is_one_block else elements * each
             for form, target in zip(job.targets, targets, strict=True):
+                if form.content == jobs.ROW_SQUARES:
+                    squares = torch.stack([matrix.float(), values - matrix], 1).double().square().sum(2)
+                    _matrices(stack, target, inputs.ends)[number].add_(squares)
+                    continue
                 data = {jobs.VALUES: values, jobs.ELEMENTS: elements, jobs.UNSCALED: unscaled}[form.content]
                 _matrices(stack, target, inputs.ends)[number][: len(data), : data.shape[1]] = data
             if scales is not None and scales.dim() == 1:

@@ -15,10 +15,10 @@ from .bound import arithmetic
 from .launching import in_vectors, revealed
 from .primitives import Lanes, bits, maximum
 from .stacks import ragged_band, token_range
-from .tally import add_totals, amax_of, raise_to, tally_tile
+from .tally import add_row_squares, add_totals, amax_of, raise_to, tally_tile
 
 WHOLE = tl.constexpr(1 << 30)  # the side of a block that is a whole axis
-UNSCALED = tl.constexpr(jobs.UNSCALED)
+UNSCALED, ROW_SQUARES = tl.constexpr(jobs.UNSCALED), tl.constexpr(jobs.ROW_SQUARES)
 SCALE, TOTALS = tl.constexpr(jobs.SCALE), tl.constexpr(jobs.TOTALS)
 
 
@@ -238,7 +238,10 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
             element, value = element.reshape(exact.shape), value.reshape(exact.shape)
 
             tile, results = (place, i, j), (value, element, unscaled)  # in the order of `Target.content`
-            if len(target_sizes) > 0:
+            if tiling.content == ROW_SQUARES:
+                errors = tl.where(inside, value - exact, 0.0)
+                add_row_squares(tensors[10] + 2 * (place.start + i), exact, errors, i < place.rows)
+            elif len(target_sizes) > 0:
                 _store(
                     tensors[10],
                     target_sizes[0],

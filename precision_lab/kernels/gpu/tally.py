@@ -94,6 +94,18 @@ def add_totals(row: Lanes, totals: Lanes, special: Lanes, amax: Lanes) -> None:
     raise_to(row + 10, amax)
 
 
+@triton.jit
+def add_row_squares(sums: Lanes, x: Lanes, errors: Lanes, has_row: Lanes) -> None:
+    """Adds the squares of each row's inputs and of its errors to the two float64 that `sums` has for it."""
+    # A power of two takes each row to about 2, so that a small row's squares do not vanish in float32.
+    power = arithmetic.binade(amax_of(x, 1))
+    power = maximum(power, like(power, arithmetic.FLOAT32_MIN_NORMAL))
+    gain, unit = from_bits(bits(like(power, arithmetic.INF)) - bits(power)), power.to(tl.float64) * 0.5
+    x, errors = x * gain, errors * gain
+    squares = tl.join(tl.sum(x * x, 1), tl.sum(errors * errors, 1)).to(tl.float64)
+    tl.atomic_add(sums + tl.arange(0, 2)[None, :], squares * unit * unit, has_row, sem="relaxed")
+
+
 def zero_totals(x: torch.Tensor) -> torch.Tensor:
     return x.new_zeros(SCALE, dtype=torch.float64)
 

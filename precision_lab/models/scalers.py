@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class Scales(dict[tuple[torch.device, bool], torch.Tensor]):
 
     def __missing__(self, key: tuple[torch.device, bool]) -> torch.Tensor:
         with _unseen():
-            return self.setdefault(key, (self._encodes if key[1] else self._settled).to(key[0]))
+            scales = self._encodes if key[1] else self._settled
+            return self.setdefault(key, scales.to(key[0], non_blocking=key[0].type == "cuda"))
 
     def on_host(self, slots: "Slots", is_unscaled: bool) -> float:
         """Returns one tensor's scale. Only the first that is asked for waits for the GPU."""
@@ -161,6 +163,14 @@ class Scalers:
             totals = np.zeros((len(keys), TOTALS))
             totals[:, AMAX] = list(map(amaxes.__getitem__, keys))
             bank.unread.append((torch.tensor(bank.slots_of(keys), dtype=torch.int32, device=CPU), totals))
+
+    def settled(self) -> dict[ScalerKey, tuple[float, float]]:
+        """Returns each tensor's encode scale, or 0 if it has no history, and its format's largest value."""
+        found: dict[ScalerKey, tuple[float, float]] = {}
+        for bank in self._banks.values():
+            scales = zip(bank.scales[CPU, False].tolist(), repeat(bank.delayed.format.max))
+            found.update(zip(bank.slots, scales, strict=False))
+        return found
 
     def calibrate(self, slots: Slots, x: torch.Tensor) -> None:
         """Gives one tensor with no history the scale that x needs."""

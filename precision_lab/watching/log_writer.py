@@ -1,6 +1,7 @@
 """Appending to a log, a whole line at a time."""
 
 import json
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from .log import Log
 from .log_format import AMAX, CAST, LOG_VERSION, packed
 
 LayerTensor = tuple[str, str]  # a layer and a tensor
+_AFTER_NUMBERS = itemgetter(*(CAST.names or ())[2:])
 
 
 class LogWriter:
@@ -51,7 +53,7 @@ class LogWriter:
 
     def _record(self, cast: dict[str, Any]) -> tuple[Any, ...]:
         numbers = self._tensor_numbers[cast["layer"], cast["tensor"]], self._recipe_numbers[cast["recipe"]]
-        return *numbers, *(cast[name] for name in (CAST.names or ())[2:])
+        return *numbers, *_AFTER_NUMBERS(cast)
 
     def close(self) -> None:
         self._file.close()

@@ -19,13 +19,11 @@ from torch.overrides import TorchFunctionMode
 from ..common import torch_private
 from ..common.trees import tensors_in
 from ..models.layers import Layers, is_matrix, joined, layer_name
-from ..models.lowering import grouped
 from ..models.lowering.lowered import Lowered
 from ..models.lowering.table import ProductOp, op_of, weight_of
-from ..models.origins import Origin, Origins
+from ..models.origins import Origins
 from ..models.shards import holds_values
 from ..models.steps import is_training
-from . import expert_amaxes
 from .guard import Guard
 from .hooks import ModuleHooks
 from .linear_modules import LinearOperands, has_own_forward, is_linear_module, operands_of
@@ -41,9 +39,7 @@ class Sink(Protocol):
 
     def between_passes(self) -> None: ...
 
-    def see(self, layer: str, tensor: str, x: torch.Tensor) -> None: ...
-
-    def see_amaxes(self, layers: tuple[str, ...], tensor: str, amaxes: torch.Tensor) -> None: ...
+    def see(self, layers: tuple[str, ...], tensor: str, x: torch.Tensor, ends: Any = None) -> None: ...
 
     def see_parameter(self, name: str, parameter: torch.Tensor) -> None: ...
 
@@ -218,12 +214,6 @@ class Observer(TorchFunctionMode):
         is_in_graph = any(type(region).__name__ == "CompiledFunctionBackward" for region in regions)
         if is_in_graph or (values := _values_of(arguments, position)) is None:
             return
-        offsets = values[2] if op.lower is grouped.lower else None
-        if offsets is not None and not offsets.is_cpu and not self._sink.is_sample:
-            # Reading the offsets would wait for the GPU. Only amaxes are needed, so zeros stand in for them.
-            values[2] = torch.zeros(len(offsets), dtype=offsets.dtype, device="cpu")
-        else:
-            offsets = None
         if (product := op.lower(origin, position, *values)) is None:
             return
         if call and is_in_linear and self._layers.owner(origin.layer) == call.name:
@@ -235,31 +225,22 @@ class Observer(TorchFunctionMode):
             if "Checkpoint" in type(region).__name__ and region not in self._regions:
                 self._regions.add(region)
                 torch_private.surround_recomputation(region, self._on_this_thread)
-        if offsets is None:
+        if product.ends is None or product.ends.is_cpu:
             self._show(
                 [LinearOperands(part.site, *product.operands(part), part.rows) for part in product.parts]
             )
             show = partial(self._show_parts_of_dy, _without_values(product))
-        else:
-            show = self._show_amaxes(origin, product, offsets)
+        else:  # to cut the stack into parts would wait for the GPU
+            show = partial(self._sink.see, product.sites, "dy", ends=product.ends)
+            if torch_private.backward_pass() is None:
+                self._sink.see(product.sites, "x", product.x.detach(), product.ends)
+                self._sink.see(product.sites, "weight", product.weight.detach(), product.ends)
         restore = partial(_in_form_of, _without_values(product), result.shape)
         self._wait_for_gradient(result, lambda dy: show(restore(dy)))
 
     def _show_parts_of_dy(self, product: Lowered, dy: torch.Tensor) -> None:
         for part in product.parts:
             self._see(part.site, "dy", dy[part.rows or slice(None)])
-
-    def _show_amaxes(self, origin: Origin, product: Lowered, offsets: torch.Tensor) -> Any:
-        """Returns the function that shows dy's amaxes, after showing those of x and the weight."""
-        sites = origin.sites if origin.axis == 0 else origin.numbered(len(offsets))
-
-        def show(tensor: str, x: torch.Tensor) -> None:
-            self._sink.see_amaxes(sites, tensor, expert_amaxes.of_rows(x, offsets))
-
-        if torch_private.backward_pass() is None:
-            show("x", product.x)
-            self._sink.see_amaxes(sites, "weight", expert_amaxes.of_stack(product.weight, offsets))
-        return partial(show, "dy")
 
     # Linear modules
 
@@ -303,7 +284,7 @@ class Observer(TorchFunctionMode):
         if (matrix := matrix_of(x)) is None:
             self.hidden[layer, tensor] = None
         else:
-            self._sink.see(layer, tensor, matrix)
+            self._sink.see((layer,), tensor, matrix)
 
     def _show(self, parts: list[LinearOperands]) -> None:
         if torch_private.backward_pass() is not None:  # a checkpoint recomputes what has been seen

@@ -37,7 +37,8 @@ def notes_on(
 def fp16_scalars(amaxes: dict[LayerTensor, float], ranks: list[StepSummary]) -> dict[str, float]:
     """Returns how far dy is from overflowing in fp16, and the share of it that fp16 would flush."""
     largest = max((amax for (_, tensor), amax in amaxes.items() if tensor == "dy"), default=0)
-    flushed, nonzero = map(sum, zip(*(rank.flushed_by_fp16 for rank in ranks), strict=True))
+    nonzero = sum(rank.nonzero_dy for rank in ranks)
+    flushed = nonzero - sum(rank.nonzero_dy_in_fp16 for rank in ranks)
     if not largest or not nonzero:
         return {}
     return {"fp16_headroom": FP16.max / largest, "fp16_flushed_fraction": flushed / nonzero}

@@ -1,8 +1,12 @@
 """The plain values that this rank holds of a tensor."""
 
+from itertools import accumulate
+
+import numpy as np
 import torch
 
 from ..common import torch_private
+from ..models.records import joined_on
 from ..models.shards import holds_values, local_values
 
 
@@ -26,3 +30,12 @@ def matrix_of(x: object) -> torch.Tensor | None:
     if values is None or not values.dim() or values.itemsize < 2:  # one byte is a code that needs its scale
         return None
     return values.reshape(values.shape[:-1].numel(), values.shape[-1])
+
+
+def fetched(tensors: list[torch.Tensor]) -> list[np.ndarray]:
+    """Returns the tensors on the host, after one transfer."""
+    if not tensors:
+        return []
+    flat, shapes = joined_on(torch.device("cpu"), [x.flatten() for x in tensors]), [x.shape for x in tensors]
+    parts = np.split(flat.numpy(), list(accumulate(shape.numel() for shape in shapes[:-1])))
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]

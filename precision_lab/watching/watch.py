@@ -24,7 +24,7 @@ from ..models.steps import is_training
 from ..ops.delayed import Delayed
 from ..recipes import OPERANDS, Recipe
 from ..recipes.storage import Encoder
-from .choices import Choices, scalars_of
+from .choices import Choices, ChoiceSummary, scalars_of
 from .clock import UpdateClock
 from .compiled import CompiledCalls, innermost
 from .guard import Guard
@@ -152,16 +152,12 @@ class Watch(Displayed):
     def between_passes(self) -> None:
         self._clock.between_passes()
 
-    def see(self, layer: str, tensor: str, x: torch.Tensor) -> None:
+    def see(self, layers: tuple[str, ...], tensor: str, x: torch.Tensor, ends: Any = None) -> None:
         if self._is_active and not self.stopped:
             # A rank that has stopped sees no dy, so the clock of several goes by their parameters alone.
             if tensor == "dy" and self._group is None:
                 self._clock.has_gradients = True
-            self._measurer.see(layer, tensor, x)
-
-    def see_amaxes(self, layers: tuple[str, ...], tensor: str, amaxes: torch.Tensor) -> None:
-        if self._is_active and not self.stopped:
-            self._measurer.see_amaxes(layers, tensor, amaxes)
+            self._measurer.see(layers, tensor, x, ends)
 
     def see_parameter(self, name: str, parameter: torch.Tensor) -> None:
         is_wanted = self.is_sample and parameter.requires_grad and parameter.is_leaf
@@ -249,7 +245,7 @@ class Watch(Displayed):
         if not self.stopped:
             with self._guard():
                 self._choices.after_update()
-                own = self._measurer.summary(), self._choices
+                own = self._measurer.summary(), self._choices.summary()
         with self._guard():
             if ranks := self._exchange(own):
                 is_sample = self._is_due
@@ -258,8 +254,9 @@ class Watch(Displayed):
                 self.step += 1
                 self._begin()
 
-    def _write(self, summaries: list[StepSummary], choices: list[Choices], is_sample: bool) -> None:
+    def _write(self, summaries: list[StepSummary], choices: list[ChoiceSummary], is_sample: bool) -> None:
         amaxes, casts = self._measurer.end(summaries)
+        self._scalars |= {name: float(x) for name, x in self._scalars.items() if isinstance(x, torch.Tensor)}
         fields: dict[str, Any] = {}
         if is_sample:
             if self._compiled.is_traced and not self._optimizers:
@@ -284,8 +281,11 @@ class Watch(Displayed):
     def note(self, **scalars: Any) -> None:
         """Adds numbers, such as the loss, to the log's line for the step under way."""
         with self._guard():
-            plain = bool | int | str
-            self._scalars |= {name: x if isinstance(x, plain) else float(x) for name, x in scalars.items()}
+            for name, x in scalars.items():
+                if isinstance(x, torch.Tensor):  # it is read at the step's end, so that nothing waits now
+                    self._scalars[name] = x.detach().clone()
+                else:
+                    self._scalars[name] = x if isinstance(x, bool | int | str) else float(x)
 
     # Results
 

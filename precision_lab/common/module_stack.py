@@ -49,14 +49,14 @@ class ModuleStack:
         undo.callback(register_module_forward_hook(self._leaving, always_call=True).remove)
         undo.callback(self.innermost_name)
 
-    def innermost_name(self) -> str | None:
+    def innermost_name(self, caller: FrameType | None = None) -> str | None:
         """Returns the name of this thread's innermost running module that has one.
 
         An interrupt skips the hooks that end a module, so any module whose call is over is ended here.
         Other threads are not searched, since walking a running thread's frames can crash CPython.
         """
         while call := self.thread.innermost:
-            frame: FrameType | None = sys._getframe(1)
+            frame: FrameType | None = caller or sys._getframe(1)
             while frame and frame is not call.frame:
                 frame = frame.f_back
             if frame:
@@ -74,9 +74,10 @@ class ModuleStack:
         return running[::-1]
 
     def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        outer_name, thread = self.innermost_name(), self.thread
+        frame, thread = sys._getframe(1), self.thread
+        outer_name = self.innermost_name(frame)
         name, leave = self._enter(module, args)
-        thread.innermost = Running(module, name, leave, sys._getframe(1), thread.innermost, outer_name)
+        thread.innermost = Running(module, name, leave, frame, thread.innermost, outer_name)
         thread.name = outer_name if name is None else name
 
     def _leaving(self, module: nn.Module, *_: Any) -> None:

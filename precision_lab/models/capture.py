@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -198,7 +199,7 @@ class Capture:
         return zeros
 
     def multiply(self, product: Lowered, zeros: torch.Tensor, recomputed: bool) -> torch.Tensor:
-        detached, results = product._replace(weight=product.weight.detach()), []
+        detached, results = replace(product, weight=product.weight.detach()), []
         for part in product.parts:
             x, weight = detached.operands(part)
             y = x @ weight.mT

@@ -22,7 +22,7 @@ from ..ops.inputs import cast_inputs
 from ..recipes import Recipe
 from .attention.call import Attending, RecordedCall
 from .coverage import Coverage
-from .layers import Layers, is_attention
+from .layers import MOST_REMEMBERED, Layers, is_attention
 from .lowering.lowered import Lowered, SitePart
 from .origins import Origin
 from .plan import Plan, PlanLike
@@ -85,7 +85,7 @@ class Emulation(Run, Displayed):
 
     def _start_tracer(self) -> None:
         self._recipe_plans: dict[int, RecipePlan] = {}
-        self._plans = lru_cache(maxsize=1 << 16)(self._plan_of)
+        self._plans = lru_cache(MOST_REMEMBERED)(self._plan_of)
         self._tracer = Tracer(self.layers, self, self.work)
 
     def __enter__(self) -> "Emulation":
@@ -137,12 +137,15 @@ class Emulation(Run, Displayed):
         if plan and (product.ends is None or self._takes_stack(product, plan)):
             overlapping = product.unfolded_from is not None
             call = SiteCall(self, product.sites, plan, product.x, training, overlapping, product.ends)
-            return self._seeded(call, product, recomputed) if recomputed or plan.is_stochastic else call
+            if not recomputed and not plan.is_stochastic:
+                return call
+            return self._seeded(call, product, None if recomputed else self.count_uses(product.sites))
         calls: list[tuple[SitePart, SiteCall | None]] = []
+        numbers = None if recomputed else self.count_uses(product.sites)  # an idle expert's use counts too
         for part in product.parts:
             if plan := self._plans((part.site,)):
                 call = SiteCall(self, (part.site,), plan, product.x[part.rows], training)
-                calls.append((part, self._seeded(call, product, recomputed)))
+                calls.append((part, self._seeded(call, product, numbers and [numbers[part.matrix or 0]])))
             else:
                 calls.append((part, None))
         return EachExpert(self, calls)
@@ -155,11 +158,11 @@ class Emulation(Run, Displayed):
         is_thin = product.x.is_cpu and product.weight.shape[1] <= FEW_TOKENS
         return not is_thin and plan.takes_stack(product.x, product.weight)
 
-    def _seeded(self, call: SiteCall, product: Lowered, recomputed: bool) -> SiteCall:
-        """Returns the call with what its random bits depend on, or refuses a recomputation that lacks it."""
-        if recomputed and not call.recipe.fprop.is_repeatable:
+    def _seeded(self, call: SiteCall, product: Lowered, numbers: list[int] | None) -> SiteCall:
+        """Returns the call with what its random bits depend on. A recomputation has no `numbers`."""
+        if numbers is None and not call.recipe.fprop.is_repeatable:
             raise _cannot_repeat(call.sites[0], call.recipe)
-        call.number, call.rank = 0 if recomputed else self.count_use(call.sites), stream_of(product.weight)
+        call.numbers, call.rank = numbers or call.numbers, stream_of(product.weight)
         return call
 
     def multiply(self, product: Lowered, call: Call, recomputed: bool) -> torch.Tensor:
@@ -194,7 +197,7 @@ class Emulation(Run, Displayed):
         if self.capture and self.captures(site) and not recomputed:
             for name, x in zip("qkv", attending.inputs, strict=True):
                 self.keep(site, name, x.detach().flatten(1, 2))
-        number = 0 if recomputed else self.count_use((site,))
+        number = 0 if recomputed else self.count_uses((site,))[0]
         call = RecordedCall(self, site, recipe, number, training)
         call.in_bfloat16 = in_bfloat16
         return call

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 ATTENTION = "sdpa"
+MOST_REMEMBERED = 1 << 14  # in a cache by sites. Experts that are picked by token give new keys without end.
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 # Pruning, weight norm and parametrizations keep a module's weight under these names.

@@ -3,6 +3,7 @@
 Kernels add them up in rows on their own device, which become records only when they are read.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,7 @@ from ..kernels.jobs import AMAX, SCALE, TOTALS
 from ..kernels.zeros import Zeros
 from ..ops.scheme import Scheme
 from ..ops.stats import QuantizeStats
+from .layers import MOST_REMEMBERED
 from .shards import gathered
 
 if TYPE_CHECKING:
@@ -56,6 +58,13 @@ def joined_on(device: torch.device, parts: Sequence[Any]) -> torch.Tensor:
     return torch.cat([x if x.device == first else x.to(first) for x in tensors]).to(device)
 
 
+def taken_from(waiting: list[Any]) -> list[Any]:
+    """Removes and returns the items of a list, except any that another thread appends meanwhile."""
+    taken = waiting[:]
+    del waiting[: len(taken)]
+    return taken
+
+
 def _merged(rows: np.ndarray) -> np.ndarray:
     """Returns one row for each step and label, in the order of their first rows."""
     _, first, places = np.unique(rows[:, :_TOKENS], axis=0, return_index=True, return_inverse=True)
@@ -84,14 +93,16 @@ def merged(records: Iterable[CastRecord]) -> list[CastRecord]:
 class Records:
     """A run's cast records.
 
-    When they pass the budget, the older steps are merged into one row for each cast.
+    When they pass the budget, the older steps are merged into one row for each cast. Threads may share it.
     """
 
     def __init__(self, megabytes: float) -> None:
         self._capacity = megabytes * 1e6 / ENTRY_BYTES
         self._labels: dict[tuple[Any, ...], int] = {}
+        self._unread: list[tuple[Any, ...]] = []  # it is only changed in place, so adding needs no lock
+        self._lock = threading.Lock()
         self.zeros = Zeros(torch.float64)  # for the kernels to add to
-        self.labels = lru_cache(maxsize=1 << 16)(self._numbered)
+        self.labels = lru_cache(MOST_REMEMBERED)(self._numbered)
         self.clear()
 
     def __len__(self) -> int:
@@ -101,24 +112,25 @@ class Records:
         return f"Records({len(self)} entries)"
 
     def clear(self) -> None:
-        self._unread: list[tuple[Any, ...]] = []
+        self._unread.clear()
         self._rows, self._count, self._limit = np.zeros((0, _TOTALS + TOTALS)), 0, self._capacity
 
     def _numbered(self, sites: tuple[str, ...], *rest: Any) -> np.ndarray:
         """Returns a number for each site's label, which is its key without the step."""
-        return np.array([self._labels.setdefault((site, *rest), len(self._labels)) for site in sites])
+        with self._lock:
+            return np.array([self._labels.setdefault((site, *rest), len(self._labels)) for site in sites])
 
     def add(self, step: int, labels: np.ndarray, size: CastSize, totals: Any, ends: Any = None) -> None:
         """Adds the casts of these `labels`, with a kernel's row for each. Experts have `ends`."""
         self._unread += [(step, labels, size, totals, ends)]
         self._count += labels.size
         if self._count > self._limit:
-            self._merge_older_half()
+            with self._lock:
+                self._merge_older_half()
 
     def _fetched(self) -> np.ndarray:
         """Returns all the rows, after fetching the unread ones. An expert with no tokens has none."""
-        unread, self._unread = self._unread, []
-        if unread:
+        if unread := taken_from(self._unread):
             steps, labels, sizes, totals, ends = zip(*unread, strict=True)
             counts, cpu = list(map(len, labels)), torch.device("cpu")
             tokens, values, values_per_token, divisors = np.repeat(np.array(sizes, float), counts, 0).T
@@ -150,15 +162,16 @@ class Records:
 
     def read(self, first_step: int = EARLIER) -> list[CastRecord]:
         """Returns a record for each key, from `first_step` on."""
-        rows, labels = self._fetched(), list(self._labels)
-        rows = _merged(rows[rows[:, _STEP] >= first_step])
+        with self._lock:
+            rows, labels = self._fetched(), list(self._labels)
+            rows = _merged(rows[rows[:, _STEP] >= first_step])
         return _as_records(
             rows, ((step, *labels[label]) for step, label in rows[:, :_TOKENS].astype(int).tolist())
         )
 
     def backends(self) -> list[str]:
         """Returns the backends that have run a cast, in the order of their first."""
-        return list(dict.fromkeys(label[-1] for label in self._labels))
+        return list(dict.fromkeys(label[-1] for label in list(self._labels)))
 
     def rows(self, group: Any = None, first_step: int = EARLIER) -> list[dict[str, Any]]:
         """Returns a row of statistics for each key, from `first_step` on.

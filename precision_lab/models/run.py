@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache
+from itertools import repeat
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from ..ops.delayed import Delayed
 from ..ops.user_function import FunctionState
 from ..ops.weight_cache import WeightCache
 from . import records
-from .layers import Layers, joined, layer_name, uncompiled
+from .layers import MOST_REMEMBERED, Layers, joined, layer_name, uncompiled
 from .plan import Plan, PlanLike, require_matches
 from .scalers import Scalers, Scales, Slots
 
@@ -52,7 +53,7 @@ class Run:
         self.steps = 0
         self.scalers = Scalers(self._delayed, group)
         self.entries = records.Records(table_mb)
-        self.weights, self.caches = WeightCache(cache_mb), lru_cache(maxsize=1 << 14)(self._caches)
+        self.weights, self.caches = WeightCache(cache_mb), lru_cache(MOST_REMEMBERED)(self._caches)
         # What users' functions keep, by site, product, and "x", "weight", "dy" or "transform".
         self.function_states: dict[tuple[str, str, str], FunctionState] = {}
         # Why "auto" ran no real kernel on a GPU, and the first such site.
@@ -65,7 +66,7 @@ class Run:
         self._capture_bytes = capture_mb * 1e6
         self._is_delayed = self.plan.has_delayed_scaling
         require_matches(self.capture, layers)
-        self._uses: dict[tuple[str, ...], int] = {}  # in this step
+        self._uses: dict[str, int] = {}  # in this step
         self._backward_pass: int | None = None
         self._backward_depth = 0
 
@@ -79,11 +80,11 @@ class Run:
         if training and self._is_delayed:  # as on leaving Transformer Engine's autocast
             self.scalers.update(backward=False, device=self.device)
 
-    def count_use(self, sites: tuple[str, ...]) -> int:
-        """Returns how often these sites had been used together in this step, and counts one more use."""
-        number = self._uses.get(sites, 0)
-        self._uses[sites] = number + 1
-        return number
+    def count_uses(self, sites: tuple[str, ...]) -> list[int]:
+        """Returns how often each site had been used in this step, and counts one more use."""
+        numbers = list(map(self._uses.get, sites, repeat(0)))
+        self._uses |= {site: number + 1 for site, number in zip(sites, numbers, strict=True)}
+        return numbers
 
     def joins_backward(self) -> None:
         """Makes the scales of dy update when the outermost backward pass ends."""

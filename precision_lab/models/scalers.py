@@ -1,5 +1,6 @@
 """The delayed-scaling state of a model, in arrays on its device that are updated all at once."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from ..common import torch_private
 from ..kernels.jobs import AMAX, TOTALS
 from ..ops.attention.settings import BACKWARD
 from ..ops.delayed import Delayed, DelayedScaler, advanced, has_history
-from .records import joined_on
+from .layers import MOST_REMEMBERED
+from .records import joined_on, taken_from
 from .shards import gathered
 
 UNREAD_LIMIT = 1 << 14  # casts whose amaxes may wait. Evaluation ends no step, so they would pile up.
@@ -56,7 +58,8 @@ class _Bank:
     def __init__(self, delayed: Delayed) -> None:
         self.delayed = delayed
         self.slots: dict[ScalerKey, int] = {}
-        self.unread: list[tuple[torch.Tensor, Any]] = []  # slots, and the rows of their casts
+        # Slots and the rows of their casts, for evaluation (False) and for training (True).
+        self.unread: dict[bool, list[tuple[torch.Tensor, Any]]] = {False: [], True: []}
         empty = torch.zeros(0, delayed.history, dtype=torch.float32, device=CPU)
         self.set(empty, empty[:, 0])
 
@@ -73,12 +76,15 @@ class _Bank:
 
     def read(self, device: torch.device) -> torch.Tensor:
         """Returns the histories, after moving them to the device and entering the waiting amaxes."""
-        unread, self.unread = self.unread, []
         self.history, self.encodes = self.history.to(device), self.encodes.to(device)
-        if unread:
-            slots, totals = (joined_on(device, parts) for parts in zip(*unread, strict=True))
-            current = self.history[:, 0].scatter_reduce(0, slots.long(), totals[:, AMAX].float(), "amax")
-            self.history = torch.cat([current[:, None], self.history[:, 1:]], 1)
+        for training, waiting in self.unread.items():
+            if unread := taken_from(waiting):
+                slots, totals = (joined_on(device, parts) for parts in zip(*unread, strict=True))
+                before = self.history[:, 0]
+                current = before.scatter_reduce(0, slots.long(), totals[:, AMAX].float(), "amax")
+                if not training:  # evaluation does not start a history, such as an idle expert's
+                    current = current.where(has_history(self.history, self.encodes), before)
+                self.history = torch.cat([current[:, None], self.history[:, 1:]], 1)
         return self.history
 
     def scalers(self, keys: list[ScalerKey]) -> Iterator[DelayedScaler]:
@@ -114,8 +120,8 @@ class Scalers:
     """
 
     def __init__(self, wanted: Callable[[str, str], Delayed | None], group: Any) -> None:
-        self._wanted, self._group = wanted, group
-        self.slots = lru_cache(maxsize=1 << 16)(self._slots)
+        self._wanted, self._group, self._lock = wanted, group, threading.RLock()
+        self.slots = lru_cache(MOST_REMEMBERED)(self._slots)
         self._reset()
 
     def _reset(self) -> None:
@@ -133,24 +139,25 @@ class Scalers:
 
     def _slots(self, sites: tuple[str, ...], tensor: str, device: torch.device) -> Slots:
         """Returns the slots of sites that have one recipe."""
-        with _unseen():
+        with self._lock, _unseen():
             bank, keys = self._bank(sites[0], tensor), [(site, tensor) for site in sites]
             numbers = bank.slots_of(keys)
             on_host = torch.tensor(numbers, dtype=torch.int32, device=CPU)
             return Slots(bank, keys, numbers, on_host.to(device, non_blocking=True))
 
     def keep(self, slots: Slots) -> None:
-        self._kept.update(dict.fromkeys(slots.keys, slots.bank))
+        with self._lock:
+            self._kept.update(dict.fromkeys(slots.keys, slots.bank))
         slots.is_kept = True
 
-    def record(self, slots: Slots, totals: Any) -> None:
-        """Records the amax in each of a cast's rows, if the tensors are kept. Nothing is read yet."""
-        if slots.is_kept or slots.keys[0] in self._kept:
-            bank = slots.bank
-            bank.unread += [(slots.on_device, totals)]
-            if bank.unread[UNREAD_LIMIT:]:
-                with _unseen():
-                    bank.read(bank.history.device)
+    def record(self, slots: Slots, totals: Any, training: bool) -> None:
+        """Records the amax in each of a cast's rows. Nothing is read yet."""
+        if self._kept:
+            waiting = slots.bank.unread[training]
+            waiting += [(slots.on_device, totals)]
+            if waiting[UNREAD_LIMIT:]:
+                with self._lock, _unseen():
+                    slots.bank.read(slots.bank.history.device)
 
     def record_amaxes(self, amaxes: Mapping[ScalerKey, float]) -> None:
         """Records amaxes that are on the host, and keeps their tensors."""
@@ -162,7 +169,8 @@ class Scalers:
         for bank, keys in by_bank.items():
             totals = np.zeros((len(keys), TOTALS))
             totals[:, AMAX] = list(map(amaxes.__getitem__, keys))
-            bank.unread.append((torch.tensor(bank.slots_of(keys), dtype=torch.int32, device=CPU), totals))
+            slots = torch.tensor(bank.slots_of(keys), dtype=torch.int32, device=CPU)
+            bank.unread[True].append((slots, totals))
 
     def settled(self) -> dict[ScalerKey, tuple[float, float]]:
         """Returns each tensor's encode scale, or 0 if it has no history, and its format's largest value."""
@@ -176,7 +184,7 @@ class Scalers:
         """Gives one tensor with no history the scale that x needs."""
         self.keep(slots)
         if not slots.bank.scales.on_host(slots, False):
-            with _unseen():
+            with self._lock, _unseen():
                 [scaler] = slots.bank.scalers(slots.keys)
                 scaler.quantize(x)
                 scaler.update()
@@ -184,22 +192,21 @@ class Scalers:
 
     def update(self, backward: bool, device: torch.device) -> None:
         """Ends the step for the gradients, or for the tensors of the forward pass."""
-        banks = [bank for (_, is_gradient), bank in self._banks.items() if is_gradient == backward]
         home = CPU if device.type == "mps" else device  # which has no float64
-        with _unseen():
+        with self._lock, _unseen():
             if self._group is not None:
-                self._reduce(backward, banks, device)
-            for (delayed, is_gradient), bank in list(self._banks.items()):
+                self._reduce(backward, device)
+            for (delayed, is_gradient), bank in self._banks.items():
                 if is_gradient == backward:
                     bank.set(*advanced(bank.read(home), bank.encodes, delayed, torch))
 
-    def _reduce(self, backward: bool, banks: list[_Bank], device: torch.device) -> None:
+    def _reduce(self, backward: bool, device: torch.device) -> None:
         """Gives every rank the largest amaxes of the group.
 
         That takes one reduction, and an exchange of names when a rank has met a new site or expert.
         """
         agreed, own = self._agreed[backward], dict[ScalerKey, float]()
-        for bank in banks:
+        for bank in (bank for (_, is_gradient), bank in self._banks.items() if is_gradient == backward):
             own |= dict(zip(bank.slots, bank.read(bank.history.device)[:, 0].tolist(), strict=False))
         new = {key: amax for key, amax in own.items() if key in self._kept and key not in agreed}
         amaxes = torch.tensor([len(new), *map(own.get, agreed)], dtype=torch.float32, device=device)
@@ -213,12 +220,13 @@ class Scalers:
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         scalers: dict[ScalerKey, DelayedScaler] = {}
-        with _unseen():
+        with self._lock, _unseen():
+            kept = list(self._kept)
             for bank in self._banks.values():
                 keys = [key for key in bank.slots if key in self._kept]
                 scalers.update(zip(keys, bank.scalers(keys), strict=True))
         state: dict[str, dict[str, Any]] = {}
-        for site, tensor in self._kept:
+        for site, tensor in kept:
             state.setdefault(site, {})[tensor] = scalers[site, tensor].state_dict()
         return state
 
@@ -233,7 +241,7 @@ class Scalers:
                     )
                 loaded[site, tensor] = delayed.scaler()
                 loaded[site, tensor].load_state_dict(saved)
-        with _unseen():
+        with self._lock, _unseen():
             self._reset()
             self._kept = {key: self._bank(*key) for key in loaded}
             for bank in self._banks.values():

@@ -1,9 +1,10 @@
 """The three products of a site under a recipe, or of a stack's sites together: fprop, dgrad and wgrad."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 from copy import deepcopy
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,14 @@ from ..backends.torch_cuda.product import missing_kernel
 from ..common import torch_private
 from ..formats import FP32
 from ..kernels.jobs import TOTALS, CastInputs, seed_keys
-from ..ops.cast import rounded
+from ..ops.cast import require_float_tensor, rounded
 from ..ops.contraction import Contraction, Factor
 from ..ops.custom import Custom
 from ..ops.delayed import Delayed
 from ..ops.transform import transformed
 from ..ops.user_function import Context, FunctionState, asks_for
 from ..recipes import OPERANDS
+from .layers import MOST_REMEMBERED
 from .recipe_plan import Cast, ProductPlan, RecipePlan, cast_sizes, format_before_cast
 from .run import Run
 from .scalers import Scales, Slots
@@ -36,7 +38,7 @@ class _KeptDy(NamedTuple):
     inputs: CastInputs
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(MOST_REMEMBERED)
 def _checksums(sites: tuple[str, ...], *rest: Any) -> list[int]:
     return [zlib.crc32(" ".join(map(str, (site, *rest))).encode()) for site in sites]
 
@@ -53,8 +55,9 @@ class SiteCall:
     partial sums.
     """
 
-    # For stochastic rounding: how often the site had been used in this step, and whose random bits it draws.
-    number = rank = 0
+    # For stochastic rounding: how often each site had been used in this step, and whose random bits it draws.
+    numbers: Iterable[int] = repeat(0)
+    rank = 0
 
     def __init__(
         self,
@@ -119,7 +122,10 @@ class SiteCall:
         """Returns left·rightᵀ + bias and, with `keeps`, what wgrad can take as `kept`."""
         if product.changes_operands:
             left, right = self.operands(product, left, right)
-        # A program works on raw memory, so the key has everything that it was chosen for.
+        # A program works on raw memory, so that must exist, and the key has all that it was chosen for.
+        storages = map(torch.Tensor.untyped_storage, (left, right))
+        if 0 in map(torch.UntypedStorage.data_ptr, storages) or True in map(torch.is_neg, (left, right)):
+            left, right = require_float_tensor(left, "An operand"), require_float_tensor(right, "An operand")
         settings = dtype, by_columns, self._experts, self._is_unscaled, keeps
         key: Any = (
             (left.shape, left.stride(), left.dtype, left.device),
@@ -162,10 +168,11 @@ class SiteCall:
             inputs.history = scales[self._device, self._is_unscaled], slots.on_device
         return inputs
 
-    def _seeds(self, product: ProductPlan, tensor: str) -> Iterator[int]:
-        """Yields a seed for each site, made from its name and the step, so that a resumed run repeats."""
-        moment = (self._step << 32) + (self.number << 64) + (self.run.seed << 96)
-        return map(moment.__add__, _checksums(self.sites, product.name, tensor, self.rank))
+    def _seeds(self, product: ProductPlan, tensor: str) -> list[int]:
+        """Returns a seed for each site, made from its name and the step, so that a resumed run repeats."""
+        moment = (self._step << 32) + (self.run.seed << 96)
+        uses = zip(_checksums(self.sites, product.name, tensor, self.rank), self.numbers, strict=False)
+        return [moment + checksum + (number << 64) for checksum, number in uses]
 
     def _record(self, product: ProductPlan, source: Any, operands: Operands, sizes: Any, totals: Any) -> None:
         """Adds the statistics of a product's two casts to the run, and their amaxes to its histories.
@@ -179,7 +186,7 @@ class SiteCall:
             labels = run.entries.labels(sites, product.name, cast.tensor, source.backend)
             run.entries.add(self._step, labels, size, rows, self._ends)
             if cast.enters_history:
-                run.scalers.record(self._scales[cast.tensor][1], rows)
+                run.scalers.record(self._scales[cast.tensor][1], rows, self._training)
             # The other casts repeat tensors of the forward pass.
             if run.capture and (product.name == "fprop" or cast.tensor == "dy") and run.captures(sites[0]):
                 run.keep(sites[0], cast.tensor, x.mT if product.name == "wgrad" else x)
@@ -192,7 +199,10 @@ class SiteCall:
             right = self._as_fprop_stored(product.casts[1].tensor, right.mT).mT
         if product.settings.transform:
             left, right = self.transformed(product, left, right)
-        return rounded(left, product.casts[0].held), rounded(right, product.casts[1].held)
+        left, held = rounded(left, product.casts[0].held), product.casts[1].held
+        if self._experts and _is_by_columns(right):  # it keeps its layout, which sets the order of the sums
+            return left, rounded(right.mT, held).mT
+        return left, rounded(right, held)
 
     def transformed(self, product: ProductPlan, left: torch.Tensor, right: torch.Tensor) -> Operands:
         """Returns the operands after the product's transform, such as a rotation."""
@@ -235,7 +245,7 @@ class SiteCall:
             scales, slots = self._scales[cast.tensor]
             return Factor(x, *quantizer.scaling_at(scales.on_host(slots, self._is_unscaled), x))
         has_seed = cast.is_stochastic and product.backend != "te"
-        return Factor(x, scheme, scheme.rule, next(self._seeds(product, cast.tensor)) if has_seed else None)
+        return Factor(x, scheme, scheme.rule, self._seeds(product, cast.tensor)[0] if has_seed else None)
 
     def contraction(
         self,

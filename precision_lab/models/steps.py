@@ -52,8 +52,9 @@ class Steps:
         self._clock, self._coverage = clock, coverage
         self._recomputations, self._tracing = recomputations, tracing
         self._modules = layers.modules
+        self._own_names = {id(module): name for module, name in layers.name_of.items()}
         self._accounted_for: set[str] = set()  # modules that have run, and whose weights have all been used
-        self._names = {
+        self._names = {  # which also finds replicas
             id(torch_private.shared_with_replicas(module)): name for module, name in layers.name_of.items()
         }
         self.stack = ModuleStack(self._entering)
@@ -65,10 +66,8 @@ class Steps:
         """Returns the model's modules that this thread is in, outermost first."""
         return [(call.name, call.module) for call in self.stack.running() if call.name is not None]
 
-    def running_module(self) -> str | None:
-        """Returns the name of the module whose code is running, even in a directly called method, or None."""
-        if (name := self.stack.innermost_name()) is not None:
-            return name
+    def module_of_method(self) -> str | None:
+        """Returns the name of the module whose method has been called directly and is running, or None."""
         frame: FrameType | None = sys._getframe(1)
         while frame:
             owner = _receiver(frame)
@@ -81,7 +80,7 @@ class Steps:
 
     @property
     def training(self) -> bool:
-        """Whether the step of the `running_module` has gradients."""
+        """Whether the running step has gradients."""
         return is_training() if self.stack.thread.name is None else self._thread.training
 
     def _name_of(self, module: nn.Module) -> str | None:
@@ -89,7 +88,7 @@ class Steps:
 
     def _entering(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[str | None, Leave | None]:
         """Returns the name of a module that is about to run, and a function to call when it has finished."""
-        name = self._name_of(module)
+        name = self._own_names[key] if (key := id(module)) in self._own_names else self._name_of(module)
         if name is None:
             return None, None
         self.origins.adopt(name, module)

@@ -15,7 +15,7 @@ from ..common.trees import tensors_in
 from .attention.finder import AttentionFinder, AttentionHandler, Moment
 from .coverage import Coverage
 from .eager import running_eagerly
-from .layers import Layers, joined
+from .layers import MOST_REMEMBERED, Layers, joined
 from .lowering.equation import einsum_in_pairs
 from .lowering.lowered import Lowered
 from .lowering.table import ProductOp, estimated_flops, op_of, steps_of, weight_of
@@ -58,7 +58,7 @@ class Tracer(TorchFunctionMode):
         self._installed, self._is_installed = SharedChange(self._install), False
         # What these find and note depends only on the weight, so each is done once.
         self._meet_once, self._reach_once, self._takes_all_once = (
-            lru_cache(maxsize=1 << 16)(method) for method in (self._meet, self._reach, self._takes_all)
+            lru_cache(MOST_REMEMBERED)(method) for method in (self._meet, self._reach, self._takes_all)
         )
 
     @contextmanager
@@ -113,7 +113,8 @@ class Tracer(TorchFunctionMode):
         is_plain_backward = recomputed and not replaying and not self._recomputations.has_unknown_regions
         if is_plain_backward or not self._is_installed:  # a thread can outlive the block
             return func(*args, **kwargs)
-        arguments, module_name = op.arguments(args, kwargs), self._steps.running_module()
+        arguments, module_name = op.arguments(args, kwargs), self._steps.stack.innermost_name()
+        module_name = self._steps.module_of_method() if module_name is None else module_name
         if op.name == "einsum" and len(arguments) > 3 and (module_name is not None or recomputed):
             with self:
                 return einsum_in_pairs(arguments[0], arguments[1:])
@@ -142,7 +143,8 @@ class Tracer(TorchFunctionMode):
             if is_in_region:
                 self._recomputations.record(op.name, tensors_in(arguments), (position, origin, prepared))
             if product:
-                result = product.restore(self._handler.multiply(product, prepared, recomputed))
+                result = self._handler.multiply(product, prepared, recomputed)
+                result = product.restore(result) if product.restore else result
                 if torch_private.base_of(result) is not None:  # FSDP2 relies on results being no views
                     result = torch_private.as_no_view(result)
                 if not recomputed:

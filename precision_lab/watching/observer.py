@@ -7,7 +7,7 @@ with any other weight, such as an expert's, are seen by a function mode, which i
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -337,9 +337,9 @@ def _in_form_of(product: Lowered, shape: torch.Size, dy: torch.Tensor) -> torch.
     """Returns dy in the form of the lowered product. `restore` is linear, so its backward pass does that."""
     y = dy.new_empty(*product.x.shape[:-1], product.weight.shape[-2]).requires_grad_()
     with torch.enable_grad():
-        return torch.autograd.grad(product.restore(y), y, dy.reshape(shape))[0]
+        return torch.autograd.grad(product.restore(y) if product.restore else y, y, dy.reshape(shape))[0]
 
 
 def _without_values(product: Lowered) -> Lowered:
     """Returns the product with shapes but no values, so that waiting for dy keeps no activation alive."""
-    return product._replace(x=product.x.to("meta"), weight=product.weight.to("meta"), bias=None)
+    return replace(product, x=product.x.to("meta"), weight=product.weight.to("meta"), bias=None)

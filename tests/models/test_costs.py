@@ -54,8 +54,9 @@ def python_calls(model, recipe, backward):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("backward", "most"), [(False, 100), (True, 300)])
 def test_a_layer_takes_few_python_calls(recipe, backward, most):
-    extra = python_calls(layers(12), recipe, backward) - python_calls(layers(12), None, backward)
-    assert 20 < extra / 12 <= most
+    """The step itself takes about 50 more, which a model's many layers share."""
+    extra = python_calls(layers(48), recipe, backward) - python_calls(layers(48), None, backward)
+    assert 20 < extra / 48 <= most
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

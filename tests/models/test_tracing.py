@@ -526,3 +526,57 @@ def test_runs_on_two_threads_equal_runs_on_one():
             assert list(pool.map(trained, models)) == expected
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_model_that_was_compiled_before_the_block_counts_its_steps():
+    model, x = nn.Sequential(mlp()), torch.randn(4, 32)
+    compiled = torch.compile(model, backend="eager")
+    with lab.emulate(model, "mxfp4") as run:
+        outputs = [compiled(x) for _ in range(3)]
+    assert run.steps == 3 and torch.equal(outputs[0], under("mxfp4", model, x))
+
+
+def test_a_module_that_cannot_be_hashed_may_run_beside_the_model():
+    class Loss(nn.Identity):
+        __hash__ = None
+
+    model, x = mlp(), torch.randn(4, 32)
+    with lab.emulate(model, "mxfp4"):
+        y = Loss()(model(x))
+    assert torch.equal(y, under("mxfp4", model, x))
+
+
+@pytest.mark.parametrize(("training", "table_mb"), [(True, 64), (False, 0.1)])
+def test_threads_that_share_a_run_lose_no_record(training, table_mb):
+    def work(_):
+        with torch.set_grad_enabled(training):
+            for _ in range(4):
+                y = model(torch.randn(4, 16))
+                if training:
+                    y.sum().backward()
+                run.entries.read()
+
+    model, interval = nn.Sequential(*(nn.Linear(16, 16) for _ in range(20))), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with lab.emulate(model, "fp8", table_mb=table_mb) as run, ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert run.table().query("product == 'fprop' and tensor == 'x'").tokens.sum() == 4 * 4 * 20 * 4
+    assert len(run.state_dict()["scalers"]) == 20 * training
+
+
+def test_a_weight_whose_memory_was_freed_is_refused():
+    layer, x, flat = nn.Linear(32, 32), torch.randn(4, 32), torch.randn(2048)
+    layer.weight.data = flat[1024:].view(32, 32)  # as FSDP holds it
+    with lab.emulate(layer, "mxfp8"):
+        layer(x)
+        flat.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="no memory"):
+            layer(x)
+
+
+def test_a_lazily_negated_input_keeps_its_sign():
+    model, x = mlp(), torch.randn(4, 32)
+    assert torch.equal(under("mxfp8", model, x._neg_view()), under("mxfp8", model, -x))

@@ -142,6 +142,8 @@ class Generator(torch.Generator):
 def factory(real):
     def make(*args, **kwargs):
         source = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        if real.__name__ == "new_tensor":  # torch makes it on the host, in an op that has no other input
+            kwargs.setdefault("device", device_of(source))
         if kwargs.get("device") is None and (source is not None or getattr(local, "target", None)):
             return real(*args, **kwargs)
         device = indexed(kwargs.get("device") or CPU)

@@ -19,7 +19,7 @@ from ...ops.fp32 import fp32_matmul, fp32_matmuls
 from ...ops.operand import Ragged, dense_target, is_transposed, job_for, readable
 from ...ops.quantize import choose_scales
 from ...ops.weight_cache import KnownScales
-from .program import NO_MEMORY, Request
+from .program import Request
 
 KERNEL = "float32 matmul of the quantised values"
 FEW_TOKENS = 8  # up to this many rows are multiplied as the weight is read; beyond that, torch is faster
@@ -73,8 +73,7 @@ class CPUCast:
         job, ends = self.job, 0 if inputs.ends is None else inputs.ends.data_ptr()
         if self._converts:
             x = readable(x, job.stack.is_transposed)
-        if not (address := x.data_ptr()):
-            raise ValueError(NO_MEMORY)
+        address = x.data_ptr()
         if job.rotation is not None:
             rotated = self._new_rotated()
             settings = ends, job.stack, job.rotation.data_ptr(), BF16_GRID

@@ -8,8 +8,6 @@ from ...kernels.jobs import CastInputs
 from ...ops.contraction import Contraction
 from ...ops.operand import Ragged
 
-NO_MEMORY = "An operand has a shape but no memory, as a parameter has while FSDP keeps it sharded."
-
 
 class Request(NamedTuple):
     """The first of the products that a program will compute. The program keeps none of its tensors.

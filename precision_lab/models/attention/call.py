@@ -101,7 +101,7 @@ class RecordedCall(AttentionCall):
             self._step, labels, CastSize.of(factor.scheme, factor.tensor.shape[:-1].numel(), count), totals
         )
         if name in self.recipe.stateful and not name.startswith("cached"):
-            run.scalers.record(run.scalers.slots(sites, name, factor.tensor.device), totals)
+            run.scalers.record(run.scalers.slots(sites, name, factor.tensor.device), totals, self._training)
 
 
 class Attending(NamedTuple):

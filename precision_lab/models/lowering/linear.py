@@ -14,16 +14,12 @@ def flops(result: torch.Tensor, x: torch.Tensor, *_: Any) -> int:
     return 2 * result.numel() * x.size(-1)
 
 
-def _as_it_is(y: torch.Tensor) -> torch.Tensor:
-    return y
-
-
 def lower(origin: Origin, _: int, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> Lowered | None:
     x, weight, bias = as_autocast_would(x, weight, bias)
     has_one_dtype = x.dtype is weight.dtype and (bias is None or bias.dtype is x.dtype)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or not has_one_dtype:
         return None
-    matrix, restore, shape = x, _as_it_is, (*x.shape[:-1], weight.shape[0])
+    matrix, restore, shape = x, None, (*x.shape[:-1], weight.shape[0])
     if x.ndim != 2:
         matrix, restore = (
             x.flatten(0, -2) if x.ndim > 2 else x[None],

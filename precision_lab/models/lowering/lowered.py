@@ -1,6 +1,7 @@
 """The one form that every product with a weight is brought to."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count, pairwise, starmap
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ class SitePart(NamedTuple):
     matrix: int | None = None  # of the weight
 
 
-class Lowered(NamedTuple):
+@dataclass(slots=True)
+class Lowered:
     """A product as x·Wᵀ + bias. `restore` gives its result the form that the original call would return.
 
     For one site, x is tokens × K and the weight is N × K, and both may have the same leading axis. For
@@ -27,7 +29,7 @@ class Lowered(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
     sites: tuple[str, ...]
-    restore: Callable[[torch.Tensor], torch.Tensor]
+    restore: Callable[[torch.Tensor], torch.Tensor] | None  # None if it has that form already
     unfolded_from: torch.Tensor | None = None  # rows of x overlap in this, so dgrad gives only partial sums
     ends: torch.Tensor | None = None  # for experts, in int32 on the device. Nothing else refers to it.
 

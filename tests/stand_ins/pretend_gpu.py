@@ -255,6 +255,7 @@ def pretend_gpu(kind="cuda", capability=(8, 0)):
         | {"Generator": Generator},
         torch.autocast: {"__init__": autocast_on_cpu},
         torch.backends.cuda: {"is_built": lambda: kind == "cuda"},
+        torch.accelerator: {"current_accelerator": lambda check_available=False: None},  # as on a CPU build
         torch.cuda: {
             "is_available": lambda: kind == "cuda",
             "device_count": lambda: int(kind == "cuda"),

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from stand_ins import operand_kernels
 from stand_ins.te_training_on_cpu import te
 from torch import nn
 from transformer_engine.common import recipe
@@ -20,7 +21,11 @@ COUNTS = [16, 0, 16]
 @pytest.fixture(autouse=True)
 def _cpu_kernels(monkeypatch):
     """Every tensor here claims to be on a GPU."""
-    monkeypatch.setattr(kernels.drivers, "driver_for", lambda x, job: kernels.drivers.load("cpu." + job))
+    load = kernels.drivers.load
+    monkeypatch.setattr(kernels.drivers, "driver_for", lambda x, job: load("cpu." + job))
+    monkeypatch.setattr(
+        kernels.drivers, "load", lambda name: operand_kernels if name == "gpu.operands" else load(name)
+    )
 
 
 class Model(nn.Module):

@@ -1,13 +1,16 @@
 """Sets up .venv on first use, then starts JupyterLab or runs the tests.
 
-python run.py [JupyterLab options]
-python run.py test [--all] [pytest options]
+python run.py [--te] [JupyterLab options]
+python run.py test [--te] [--all] [pytest options]
 
+--te also installs Transformer Engine, which needs Linux and a C++ compiler.
 Without --all, the tests take two or three minutes and download no model.
 """
 
 import hashlib
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +20,49 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TE = "transformer_engine[pytorch]==2.21.0"
+
+
+def pip_install(*arguments: str, environment: dict[str, str] | None = None) -> None:
+    command = [str(PYTHON), "-m", "pip", "install", *arguments]
+    if subprocess.run(command, cwd=ROOT, env=(environment or {}) | dict(os.environ)).returncode:
+        sys.exit("The install failed, for the reason above. Run this again to resume it.")
+
+
+def installed_version(package: str) -> tuple[int, ...]:
+    """Returns the first two numbers of the package's version in .venv, or () if it is not there."""
+    code = f"from importlib.metadata import version; print(version({package!r}))"
+    shown = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True).stdout
+    return tuple(map(int, re.findall(r"\d+", shown)[:2]))
+
+
+def upgrade_cublas() -> None:
+    """Transformer Engine does not load with a cuBLAS 13 below 13.2, which torch may ask pip to put back."""
+    if installed_version("transformer_engine_cu13") and installed_version("nvidia-cublas") < (13, 2):
+        pip_install("--no-deps", "nvidia-cublas==13.2.*")
+
+
+def install_te() -> None:
+    """Installs Transformer Engine. It is compiled against headers from pip, so it needs no toolkit."""
+    if not installed_version("transformer_engine_torch"):
+        code = "import torch; print(torch.version.cuda or '', end='')"
+        cuda = subprocess.run([PYTHON, "-c", code], capture_output=True, text=True).stdout
+        if sys.platform != "linux" or not cuda:
+            sys.exit("Transformer Engine needs Linux and a CUDA build of torch, which .venv does not have.")
+        if not shutil.which(os.environ.get("CXX", "c++")):
+            sys.exit(
+                "Transformer Engine needs a C++ compiler. On Debian or Ubuntu: apt install g++ python3-dev"
+            )
+        print("Installing Transformer Engine. Compiling it takes about 20 minutes on two cores.", flush=True)
+        headers = ["crt", "cccl"] if cuda.startswith("13") else ["nvcc-cu12", "cccl-cu12"]
+        pip_install("setuptools>=70.1", "ninja", *(f"nvidia-cuda-{name}=={cuda}.*" for name in headers))
+        jobs = min(os.cpu_count() or 1, 8)  # each takes about 3 GB
+        settings = {"NVTE_BUILD_USE_NVIDIA_WHEELS": "1", "MAX_JOBS": str(jobs)}
+        os.environ["PATH"] += os.pathsep + str(PYTHON.parent)  # for ninja
+        pip_install("--no-build-isolation", TE, environment=settings)
+    upgrade_cublas()
+    if subprocess.run([PYTHON, "-c", "import transformer_engine.pytorch"]).returncode:
+        sys.exit("Transformer Engine is installed, but does not import, for the reason above.")
 
 
 def install(target: str) -> None:
@@ -31,8 +77,8 @@ def install(target: str) -> None:
     )
     if not PYTHON.exists() or subprocess.run([PYTHON, "-m", "pip", "-V"], capture_output=True).returncode:
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
-    if subprocess.run([PYTHON, "-m", "pip", "install", "-e", target], cwd=ROOT).returncode:
-        sys.exit("The install failed, for the reason above. Run this again to resume it.")
+    pip_install("-e", target)
+    upgrade_cublas()
     record.write_text(f"{wanted} {target}\n")
 
 
@@ -42,6 +88,7 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
+    with_te, arguments = "--te" in arguments, [argument for argument in arguments if argument != "--te"]
     if arguments[:1] == ["test"]:
         install(".[dev]")
         command = ["pytest", *arguments[1:]]
@@ -53,6 +100,8 @@ def main(arguments: list[str]) -> int:
         # A notebook given as an argument would open in the browser, but not at the address that is printed.
         start = ["--ServerApp.root_dir=notebooks", "--LabApp.default_url=/lab/tree/explore.ipynb"]
         command = ["jupyterlab", "--ip=127.0.0.1", *as_root, *start, *arguments]
+    if with_te:
+        install_te()
     child = subprocess.Popen([PYTHON, "-m", *command], cwd=ROOT)
     # Ctrl+C reaches the child by itself, and JupyterLab asks before it shuts down.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

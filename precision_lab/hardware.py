@@ -104,10 +104,11 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         GPU("v100", (TensorCore(("fp16",), 4, 23, lowest_exponents=(-131, -19)),), ((7, 0),)),
+        GPU("t4", _AMPERE[:1], ((7, 5),)),
         GPU("a100", _AMPERE, ((8, 0), (8, 6))),  # 8.6 was measured on an A2
         GPU("ada", (*_AMPERE, TensorCore(_FP8, 16, 13, 13, lowest_exponents=(-132, -20))), ((8, 9),)),
         GPU("h100", (*_HOPPER, TensorCore(_FP8, 32, 13, 13)), ((9, 0),)),
-        GPU("b200", (*_HOPPER, *_BLACKWELL), ((10, 0),)),
+        GPU("b200", (*_HOPPER, *_BLACKWELL), ((10, 0), (12, 0))),  # 12.0 is the RTX 50 and RTX PRO 6000
     )
 }
 

@@ -77,3 +77,22 @@ def test_scales_saved_under_a_shape_or_a_compiled_name_reach_their_weights():
         run.load_state_dict({"version": 1, "steps": 1, "seed": 0, "scalers": saved})
         model(torch.ones(1, 8))
     assert run.table().query("tensor == 'x'").scale.tolist() == [7 / 448] * 2
+
+
+def test_the_files_of_the_latest_release_give_the_results_that_they_gave(folder):
+    """Its plan has FP8 attention with `normalize_p`, which is not what attention="fp8" stands for now."""
+    folder = folder.with_name("10374f0")
+    expected = torch.load(folder / "expected.pt", weights_only=True)
+    model, x = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True), expected["x"]
+    model.load_state_dict(expected["weights"])
+    with lab.emulate(model, lab.Recipe.from_json((folder / "recipe.json").read_bytes())):
+        results = {"under_recipe": model(x)}
+    with lab.emulate(model, lab.load_plan(folder / "plan.json")) as run:
+        run.load_state_dict(json.loads((folder / "run_state.json").read_bytes()))
+        results["resumed"] = model(x)
+    for name, got in results.items():
+        assert (got - expected[name]).norm() < 1e-4 * expected[name].norm(), name
+    log = lab.Log(folder / "watch.jsonl")
+    assert log.table().rel_error.tolist() == expected["rel_error"].tolist()
+    assert len(log.spikes()) == expected["spikes"]
+    assert all(torch.equal(log.worst[key], x) for key, x in expected["worst"].items())

@@ -6,6 +6,7 @@ from ..common.display import number
 from . import aten
 from .diagnosis import Diagnosis, scaling_of
 from .experiments import Experiments
+from .narrow_products import flag_of
 from .sites import Site
 from .tape import Op, Ref, Storage, as_number, consumers, history_of, producer, upstream
 from .thresholds import NEARBY, SHARE
@@ -122,6 +123,11 @@ def fix_for(experiments: Experiments, diagnosis: Diagnosis, wide: Collection[Sit
         if diagnosis.site.precision.bits == 64:
             return "Convert an operand to float64 before this arithmetic, as with x.double()."
         return "Convert an operand to int64 before this arithmetic, as with x.long()."
+    if op.narrowed_to and _wider_dtype(experiments, diagnosis, wide) == "float32":
+        flag = "torch.backends.{}.{}.fp32_precision".format(*flag_of(op.base, op.targets[0].storage.device))
+        return (
+            f"A flag lets this float32 product round its operands to {op.narrowed_to}. Set {flag} = 'ieee'."
+        )
     if cure := _standard_cure(op, diagnosis.magnifier.op if diagnosis.magnifier else None):
         return cure
     wider = _wider_dtype(experiments, diagnosis, wide)

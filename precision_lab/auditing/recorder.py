@@ -15,6 +15,7 @@ from ..formats import Format
 from . import aten
 from .bit_tricks import as_rounding
 from .decompositions import with_the_same_signs
+from .narrow_products import narrowed_to
 from .precision import of_dtype, of_format
 from .source_locations import SourceLocation, SourceLocator
 from .tape import Op, Ref, Result, Storage, choices, history_of
@@ -342,12 +343,15 @@ class Recorder(torch_private.DispatchMode):
             outputs.append(None if address(x) in operand_addresses else self.ref(x, made=first))
         values = written + [x for x, ref in zip(returned, outputs, strict=True) if ref]
         if values:
+            given = args
             args, *named = swap([args, *kwargs.values()], torch.Tensor, lambda x: refs.get(id(x)))
             reads, writes = ([refs[id(x)] for x in tensors] for tensors in (dense, written))
             keywords = dict(zip(kwargs, named, strict=True))
             op = Op(name, replayed or func, args, keywords, reads, writes, outputs, location)
             op.opaque = foreign or random or name == "_amp_update_scale_"
             op.fits = op.is_cast and _fits(dense[-1], values[0].dtype)
+            if not written and (format := narrowed_to(op.base, func, given, kwargs, result)):
+                op.narrowed_to, op.precision = format, of_format(format)
             self._append(op, values)
             self._keep_for_replays(op, values)
         return result

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..common.trees import swap, tensors_in
+from ..ops.cast import cast
 from . import aten
 from .perturbation import perturbed
 from .precision import Precision, of_dtype
@@ -83,6 +84,11 @@ def _out_of_range(exact: torch.Tensor, rounded: torch.Tensor, op: Op, too_small:
         small |= (rounded == 0) & (size.square() < precision.min_normal)  # a kernel may square them inside
     large = large | ~rounded.isfinite()
     return rounded.where(large | small if too_small else large, exact)
+
+
+def _is_addend(op: Op, ref: Ref) -> bool:
+    """Returns whether a product adds this operand, and does not multiply it."""
+    return ref is op.args[2] if op.base == "convolution" else "add" in op.base and ref is op.args[0]
 
 
 def _is_narrow_integer(ref: Ref) -> bool:
@@ -231,6 +237,8 @@ class Replay:
             promoted = arithmetic and ref.dtype != torch.bool
             if only_moves or not (ref.is_real or promoted):
                 return x
+            if rounded_operands and op.narrowed_to and ref.is_real and not _is_addend(op, ref):
+                x = cast(x, op.narrowed_to)
             return _converted(x.to(ref.dtype) if rounded_operands else x, wide)
 
         dtype = None
@@ -285,6 +293,8 @@ class Replay:
                 for x, ref in zip(self.widely(op), op.targets, strict=True)
             ]
         range_only = loss in (Loss.RANGE, Loss.TOO_LARGE)
+        if op.narrowed_to and not range_only:  # the flag may be off again by now
+            return [x.float() for x in self.widely(op, rounded_operands=True)]
         if op.only_rounds or op.exact_form or (op.rounds_inside and loss != Loss.OUTSIDE_THE_KERNEL):
             rounded = self.as_called(op)
             exact = self.widely(op) if range_only else rounded

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..formats import Format
 from . import aten
 from .precision import Precision
 from .source_locations import SourceLocation
@@ -68,6 +69,7 @@ class Op:
     noise: tuple[int, ...] = ()  # its targets that are zero but for rounding, and stay zero in replays
     modular: bool = False  # integer arithmetic that is meant to wrap
     rounds_inside: bool = False  # its kernel loses more than one rounding of the result would
+    narrowed_to: Format | None = None  # what a float32 product's kernel rounded its operands to
     users: "list[Op]" = field(default_factory=list)  # the ops that read its results
 
     @property

@@ -85,8 +85,10 @@ def contract(contraction: Contraction, backend: str, keep_factors: bool = False)
     if contraction.gpu:
         require_no_function(contraction.schemes, contraction.gpu)
     on_card = contraction.gpu is None and device.on_cuda(contraction.left.tensor)
-    if backend == "emulated" or (backend == "auto" and not on_card):
+    if backend == "emulated" or (backend == "auto" and (contraction.split_k or not on_card)):
         return emulated_product(contraction, keep_factors)
+    if contraction.split_k:
+        raise refusal(backend, Unsupported("its library chooses where to split K, which `split_k` reports"))
     if keep_factors and any(factor.tensor.is_inference() for factor in contraction.factors):
         contraction = contraction.copied()  # inference tensors keep no record of being changed
     if on_card and backend != "te" and (computed := _by_program(contraction, backend, keep_factors)):

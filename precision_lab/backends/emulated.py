@@ -7,9 +7,10 @@ import torch
 
 from .. import kernels
 from ..common.memory import require_memory
-from ..formats import FP32
+from ..formats import FP32, Format
 from ..ops.cast import cast, resolve_saturate
 from ..ops.contraction import Computed, Contraction, round_output
+from ..ops.fp32 import fp32_matmul
 from ..ops.tensor_core import make_program, tensor_core_product
 from . import device
 from .programs.cpu import KERNEL, product_of_values
@@ -34,17 +35,28 @@ def _bfloat16_product(contraction: Contraction) -> torch.Tensor:
     return total if contraction.addend is None else total + contraction.addend.float()
 
 
+def _rounded_sums(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor, format: Format) -> torch.Tensor:
+    """Returns total + a @ bᵀ, rounded to the format after every product. It overwrites `total`."""
+    grid = kernels.make_grid(format, "nearest_even", resolve_saturate(format, None))
+    kernels.narrow_matmul(a, b.mT, total, grid)
+    return total
+
+
 def _dequantised_product(contraction: Contraction) -> torch.Tensor:
-    a, c, format = contraction.left.quantized.values, contraction.addend, contraction.accumulate
-    if format == FP32:
+    c, format, split_k = contraction.addend, contraction.accumulate, contraction.split_k
+    if format == FP32 and not split_k:
         total = product_of_values(contraction)
         return total if c is None else total + c.float()
+    a, b = (quantized.values for quantized in contraction.quantized)
     total = a.new_zeros(contraction.shape)
-    if c is not None:
-        total.copy_(cast(c, format))
-    grid = kernels.make_grid(format, "nearest_even", resolve_saturate(format, None))
-    kernels.narrow_matmul(a, contraction.right.quantized.values.mT, total, grid)
-    return total
+    if not split_k:
+        return _rounded_sums(a, b, total if c is None else total.copy_(cast(c, format)), format)
+    for left, right in zip(a.split(split_k, -1), b.split(split_k, -1), strict=True):
+        if format == FP32:
+            total += fp32_matmul(left, right.mT)
+        else:
+            total += _rounded_sums(left, right, torch.zeros_like(total), format)
+    return total if c is None else total + c.float()
 
 
 def emulated_product(contraction: Contraction, copy_factors: bool, in_bfloat16: bool = False) -> Computed:
@@ -61,5 +73,7 @@ def emulated_product(contraction: Contraction, copy_factors: bool, in_bfloat16: 
         run, kernel = partial(_bfloat16_product, contraction), IN_BFLOAT16
     elif contraction.accumulate != FP32:
         kernel = f"a sum that is rounded to {contraction.accumulate} after every product"
+    if contraction.split_k:
+        kernel += f", in separate sums of {contraction.split_k:,} terms"
     total = run()
     return Computed("emulated", kernel, contraction, round_output(total, contraction.out), total.detach, run)

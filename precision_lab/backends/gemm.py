@@ -1,14 +1,19 @@
 """`gemm`, on the emulation or on a real kernel."""
 
+from functools import partial
+
 import torch
 
 from ..common.errors import require_choice
 from ..formats import FormatLike
 from ..hardware import GPU
+from ..ops.contraction import Computed
 from ..ops.delayed import DelayedScaler
 from ..ops.gemm import Gemm
 from ..ops.gemm_arguments import GemmInputs, as_contraction, as_pair
+from ..ops.split_k import split_of_real_kernel
 from ..ops.transform import Transform
+from .device import SPLIT_INTERVAL, attached_gpu
 from .dispatch import BACKENDS, contract
 
 
@@ -24,6 +29,7 @@ def gemm(
     promote_every: int | None = None,
     seed: int | None = None,
     transform: Transform | None = None,
+    split_k: int | None = None,
 ) -> Gemm:
     """Returns a @ b + c with a precision for each stage, batched and broadcast like `torch.matmul`.
 
@@ -33,11 +39,13 @@ def gemm(
 
     `transform(a, b.mT)` may change both before they are quantised, in a way that cancels in the product.
 
-    `hardware` ("v100", "a100", "ada", "h100", "b200" or a `GPU`) adds as that GPU's tensor cores do, and
-    `promote_every` moves their running sum into a true float32 after that many elements.
+    `hardware` (a name in `GPUS`, such as "h100", or a `GPU`) adds as that GPU's tensor cores do, and
+    `promote_every` moves their running sum into a true float32 after that many elements. With `split_k`,
+    that many terms are summed apart and the parts added in float32, as libraries do when the result is small.
 
-    "auto" runs torch's kernel where the tensors are on CUDA, there is one, and no `hardware` is named.
-    Otherwise it emulates. "emulated", "torch" and "te" never fall back. The result is detached.
+    "auto" runs torch's kernel where the tensors are on CUDA, there is one, and neither `hardware` nor
+    `split_k` is given. Otherwise it emulates. "emulated", "torch" and "te" never fall back.
+    The result is detached.
 
     >>> ones = torch.ones(1, 1000)
     >>> gemm(ones, ones.T).values.item(), gemm(ones, ones.T, accumulate="bf16").values.item()
@@ -45,10 +53,17 @@ def gemm(
     """
     require_choice("backend", backend, BACKENDS)
     contraction, shape = as_contraction(
-        a, b, c, inputs, accumulate, out, hardware, promote_every, seed, transform
+        a, b, c, inputs, accumulate, out, hardware, promote_every, seed, transform, split_k
     )
     computed = contract(contraction, backend, keep_factors=True)
     for given, factor in zip(as_pair(inputs), computed.contraction.factors, strict=True):
         if isinstance(given, DelayedScaler):
             given.record_amax(factor.quantized.stats.amax)
-    return Gemm(computed, shape)
+    return Gemm(computed, shape, partial(_split_k_of, computed))
+
+
+def _split_k_of(computed: Computed) -> int | None:
+    if computed.backend == "emulated":
+        return computed.contraction.split_k
+    card = attached_gpu(computed.output.device)
+    return split_of_real_kernel(computed, card, (None, SPLIT_INTERVAL)) if card else None

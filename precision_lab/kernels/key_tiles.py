@@ -11,11 +11,12 @@ from .layout import Operand, batch_pairs
 
 
 class KeyTiles(NamedTuple):
-    """The tiles of K, which are added from the last to the first."""
+    """The tiles of K, and the order in which they are added."""
 
     length: int  # whole instructions and whole blocks
     first: int  # the place of the operands' first key among all the keys
-    promote_every: int  # if it exceeds `length`, a tile that begins at a multiple moves the sums to float32
+    promote_every: int  # if it exceeds `length`, the sums move to float32 on reaching a multiple of it
+    forwards: bool  # from the first tile to the last, or the other way
 
 
 def tiled_product(
@@ -23,7 +24,7 @@ def tiled_product(
 ) -> torch.Tensor:
     """Returns a @ bᵀ in float32. The operands are contiguous, and b's batch broadcasts to a's.
 
-    `rescales` is contiguous, with a row for each of a's. Column i multiplies the sums just before tile i.
+    `rescales` is contiguous, with a row for each of a's. Column i multiplies the sums after turn i.
     """
     out = a.elements.new_zeros(*a.elements.shape[:-1], b.elements.shape[-2], dtype=torch.float32)
     if out.numel():

@@ -198,6 +198,8 @@ class Comparison(Displayed):
             yield f"The perplexity in full precision is {perplexity:.4g}."
         names_by_omissions: dict[str, list[str]] = {}
         for name, run in self.runs.items():
+            if clipping := run.clipping_of_p():
+                yield f"Under {name}, {clipping}"
             names_by_omissions.setdefault("; ".join(run.work.omissions()), []).append(name)
         for omissions, names in names_by_omissions.items():
             if omissions:

@@ -12,11 +12,12 @@ from torch import nn
 from ..backends import device
 from ..backends.programs.choice import is_audited
 from ..backends.programs.cpu import FEW_TOKENS
-from ..common.display import Displayed, percent
+from ..common.display import Displayed, counted, percent
 from ..common.errors import Unsupported
 from ..common.trees import map_tensors
 from ..kernels.recycling import keep_recycling
 from ..ops.attention.products import has_bfloat16_cores
+from ..ops.attention.settings import WHY_P_CLIPS
 from ..ops.cast import rounded
 from ..ops.inputs import cast_inputs
 from ..recipes import Recipe
@@ -32,7 +33,7 @@ from .run import Run
 from .shards import stream_of
 from .site_call import SiteCall
 from .tracer import Tracer
-from .unreached import require_reachable, require_reached
+from .unreached import require_no_te_layers, require_reachable, require_reached
 
 if TYPE_CHECKING:
     import pandas
@@ -76,6 +77,7 @@ class Emulation(Run, Displayed):
 
     def __init__(self, model: nn.Module, plan: PlanLike, **settings: Any) -> None:
         super().__init__(Layers(model), plan, **settings)
+        require_no_te_layers(self.layers)
         require_reachable(self.plan, self.layers)
         self.work = Coverage()
         self._start_tracer()
@@ -221,6 +223,22 @@ class Emulation(Run, Displayed):
         """Returns the FLOPs of each layer and op, their share of the whole, and whether they were covered."""
         return self.work.table()
 
+    def clipping_of_p(self) -> str:
+        """Returns a sentence on where clipping P cost more than rounding in the last step, or ""."""
+        clipped = [
+            row
+            for row in self.rows(first_step=max(self.steps - 1, 0))
+            if row["tensor"] == "p" and row["clipped_error"] > row["rounded_error"]
+            if (recipe := self.plan[row["layer"]]) and recipe.attention and recipe.attention.can_clip_p
+        ]
+        if not clipped:
+            return ""
+        worst = max(clipped, key=lambda row: row["clipped_error"])
+        return (
+            f"P is clipped in {counted(len(clipped), 'attention')}, and {percent(worst['clipped_error'])} "
+            f"off in {worst['layer']}: {WHY_P_CLIPS}."
+        )
+
     def _title(self) -> str:
         entries = [f"{glob} as {recipe.name}" for glob, recipe in self.plan.recipes.items()]
         others = f" and {len(entries) - 4} more" if len(entries) > 4 else ""
@@ -230,21 +248,23 @@ class Emulation(Run, Displayed):
         yield from self.work.rows()
         for why, site in self.why_emulated.items():
             yield "emulated", f"{site or 'the model'} and its like, because {why}"
-        last_rows = self.entries.rows(first_step=max(self.steps - 1, 0))
+        last_rows = self.rows(first_step=max(self.steps - 1, 0))
         sites = {row["layer"] for row in last_rows}
         experts = len([site for site in sites if self.layers.stack_of(site) != site])
         attentions = len([site for site in sites if is_attention(site)])
-        counts = {
-            "layers": len(sites) - experts - attentions,
-            "matrices of experts": experts,
-            "attentions": attentions,
-        }
-        phrases = [f"{count:,} {noun}" for noun, count in counts.items() if count]
+        counts = (
+            (len(sites) - experts - attentions, "layer", "layers"),
+            (experts, "expert's matrix", "matrices of experts"),
+            (attentions, "attention", "attentions"),
+        )
+        phrases = [counted(*count) for count in counts if count[0]]
         yield "last step", " and ".join(phrases) or "no layer"
         for row in sorted(last_rows, key=lambda row: -row["rel_error"])[:3]:
             if row["rel_error"]:
                 where = f"{row['tensor']} in {row['product']} of {row['layer'] or 'the model'}"
                 yield "largest error", f"{percent(row['rel_error'])}: {where}"
+        if clipping := self.clipping_of_p():
+            yield "clipping", clipping
 
 
 def emulate(

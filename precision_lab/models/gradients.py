@@ -8,7 +8,7 @@ import torch
 from .layers import is_matrix, joined, layer_name, uncompiled
 from .metrics import PassOutput, inner_products
 from .model_runner import ModelRunner
-from .shards import gathered, is_sharded
+from .shards import is_sharded
 
 
 class Baseline:
@@ -40,7 +40,7 @@ class Baseline:
         together = torch.cat([rows.to(device) for rows in sums.values()]).cpu().numpy()  # in one transfer
         ends = np.cumsum([len(rows) for rows in sums.values()])
         on_host = np.split(together, ends[:-1])
-        ranks = gathered(dict(zip(sums, on_host, strict=True)), self._runner.group)
+        ranks = self._runner.gathered(dict(zip(sums, on_host, strict=True)))
         return output, {name: np.sum([rank[name] for rank in ranks], 0) for name in sums}
 
     def _products(self, name: str, exact: Any, got: Any) -> torch.Tensor:

@@ -51,6 +51,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
+def te_kind(module: nn.Module) -> str:
+    """Returns the name of the module's nearest class that is Transformer Engine's, or "" if none is."""
+    kinds = (kind for kind in type(module).__mro__ if kind.__module__.startswith("transformer_engine"))
+    return next((kind.__name__ for kind in kinds), "")
+
+
 def is_matrix(x: torch.Tensor) -> bool:
     """Returns whether a parameter can be a product's weight. A lazy one is assumed to become a matrix."""
     return nn.parameter.is_lazy(x) or x.dim() > 1
@@ -88,6 +94,10 @@ class Layers(Collection[str]):
             for name in (*self.modules, *sorted(self.weights), *experts)
             for alias in self.aliases(name)
         }
+
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.model.parameters()), torch.device("cpu"))
 
     def owner(self, layer: str) -> str:
         """Returns the name of the module that holds a layer, or that is the layer."""

@@ -12,7 +12,6 @@ from .gradients import Baseline, by_layer
 from .metrics import gradient_metrics, output_metrics, routing_change, weighted_means
 from .model_runner import ModelRunner
 from .plan import PlanLike
-from .shards import gathered
 
 _BY_POSITION = ["kl", "top1_agreement", "output_error", "routing_change"]
 _BY_TARGET = ["loss_change", "grad_cosine", "grad_bias", "grad_error"]
@@ -63,12 +62,12 @@ def measure(
             )
             for layer, products in by_layer(runner, sums).items():
                 layers.append({"recipe": name, "layer": layer, **gradient_metrics(products), **weights})
-            casts.append(records.table(run.entries.rows(runner.group, first_step)).assign(recipe=name))
+            casts.append(records.table(run.rows(runner.group, first_step)).assign(recipe=name))
             advance()
         del baseline  # or two sets of gradients would be held while the next is made
 
-    overall = [row for rank in gathered(overall, runner.group) for row in rank]
-    layers = [row for rank in gathered(layers, runner.group) for row in rank]
+    overall = [row for rank in runner.gathered(overall) for row in rank]
+    layers = [row for rank in runner.gathered(layers) for row in rank]
     summary = _summary(pd.DataFrame(overall))
     summary["coverage"] = [run.coverage for run in runs.values()]
     table = pd.DataFrame(layers, columns=["recipe", "layer", *_BY_TARGET[1:], "targets"])

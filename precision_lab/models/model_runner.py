@@ -18,6 +18,7 @@ from .layers import Layers
 from .metrics import PassOutput, output_metrics
 from .saving import remaking_cheap_results
 from .shards import gathered, group_of, is_sharded
+from .unreached import require_no_te_layers
 from .widening import is_narrow
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
@@ -36,6 +37,7 @@ class ModelRunner:
         self, model: nn.Module, loss_fn: LossFunction | None, batch: Any, gradients: bool = True
     ) -> None:
         self.layers, self.loss_fn, self.gradients = Layers(model), loss_fn, gradients
+        require_no_te_layers(self.layers)
         self.model, self.group = self.layers.model, group_of(self.layers.model)
         self.widen = any(map(is_narrow, self.model.parameters()))
         if gradients:
@@ -68,6 +70,10 @@ class ModelRunner:
         """
         has_hooks = bool(list(torch_private.enclosing_checkpoints()))
         return self.group is None and not self._differentiates and not has_hooks
+
+    def gathered(self, value: Any) -> list[Any]:
+        """Returns the value of each rank that shares the model."""
+        return gathered(value, self.group, self.layers.device)
 
     def isolated_pass(self, gradients: bool, choices: Any = None) -> AbstractContextManager[IsolatedPass]:
         return isolated_pass(self.model, self.widen, gradients, choices)
@@ -209,7 +215,7 @@ class ModelRunner:
         differs = (
             change["output_error"] > REPEATS_WITHIN or abs(change["loss_change"]) > REPEATS_WITHIN * loss
         )
-        if any(gathered(differs, self.group)):
+        if any(self.gathered(differs)):
             raise ValueError(
                 "Two passes of the model in float32 give different results, which would be reported as the "
                 "recipes' error. It has randomness or state that cannot be held still. Try model.eval()."

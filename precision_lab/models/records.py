@@ -17,7 +17,6 @@ from ..kernels.zeros import Zeros
 from ..ops.scheme import Scheme
 from ..ops.stats import QuantizeStats
 from .layers import MOST_REMEMBERED
-from .shards import gathered
 
 if TYPE_CHECKING:
     import pandas
@@ -172,16 +171,6 @@ class Records:
     def backends(self) -> list[str]:
         """Returns the backends that have run a cast, in the order of their first."""
         return list(dict.fromkeys(label[-1] for label in list(self._labels)))
-
-    def rows(self, group: Any = None, first_step: int = EARLIER) -> list[dict[str, Any]]:
-        """Returns a row of statistics for each key, from `first_step` on.
-
-        With a group, every rank must call this, and each gets the statistics of all the ranks.
-        """
-        records = self.read(first_step)
-        if group is not None:
-            records = merged(record for rank in gathered(records, group) for record in rank)
-        return [dict(zip(KEYS, record.key, strict=True)) | row_of(record) for record in records]
 
 
 def row_of(record: CastRecord) -> dict[str, Any]:

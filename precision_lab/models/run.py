@@ -22,6 +22,7 @@ from . import records
 from .layers import MOST_REMEMBERED, Layers, joined, layer_name, uncompiled
 from .plan import Plan, PlanLike, require_matches
 from .scalers import Scalers, Scales, Slots
+from .shards import gathered
 
 if TYPE_CHECKING:
     import pandas
@@ -59,7 +60,7 @@ class Run:
         # Why "auto" ran no real kernel on a GPU, and the first such site.
         self.why_emulated: dict[str, str] = {}
         self.captured: dict[tuple[str, str], torch.Tensor] = {}
-        self.device = next((p.device for p in layers.model.parameters()), torch.device("cpu"))
+        self.device = layers.device
         # Training starts unscaled, as in Transformer Engine. A measurement of a settled run does not.
         self.starts_unscaled = True
         self.capture = [capture] if isinstance(capture, str) else list(capture)
@@ -140,12 +141,24 @@ class Run:
             )
         self.captured[site, tensor] = x.clone()
 
+    def rows(self, group: Any = None, first_step: int = records.EARLIER) -> list[dict[str, Any]]:
+        """Returns a row of statistics for each cast, from `first_step` on.
+
+        With a group, every rank must call this, and each gets the statistics of all the ranks.
+        """
+        casts = self.entries.read(first_step)
+        if group is not None:
+            casts = records.merged(
+                cast for rank in gathered(casts, group, self.layers.device) for cast in rank
+            )
+        return [dict(zip(records.KEYS, cast.key, strict=True)) | records.row_of(cast) for cast in casts]
+
     def table(self, group: Any = None) -> "pandas.DataFrame":
         """Returns statistics for each step, layer, product and tensor.
 
         A group merges those of all its ranks.
         """
-        return records.table(self.entries.rows(group))
+        return records.table(self.rows(group))
 
     # Saving
 

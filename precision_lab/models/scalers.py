@@ -214,7 +214,7 @@ class Scalers:
         any_new, *reduced = amaxes.tolist()
         self.record_amaxes(dict(zip(agreed, reduced, strict=True)))
         if any_new:
-            for rank_amaxes in gathered(new, self._group):
+            for rank_amaxes in gathered(new, self._group, device):
                 self.record_amaxes(rank_amaxes)
                 agreed.update(dict.fromkeys(rank_amaxes))
 

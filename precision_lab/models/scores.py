@@ -27,7 +27,7 @@ from .recipe_plan import RecipePlan
 from .run import Run
 from .saving import held, saving
 from .scalers import Scalers
-from .shards import gathered, local_values
+from .shards import local_values
 from .site_call import SiteCall
 from .stretches import stretches
 from .widening import as_float32
@@ -408,10 +408,7 @@ def score(
             tables.append((passes.positions, replays.table()))
         advance()
     tables = [
-        (positions, table)
-        for rank in gathered(tables, runner.group)
-        for positions, table in rank
-        if positions
+        (positions, table) for rank in runner.gathered(tables) for positions, table in rank if positions
     ]
     if not tables:
         return pd.DataFrame(

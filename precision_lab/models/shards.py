@@ -35,12 +35,14 @@ def group_of(model: nn.Module) -> Any:
     return mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD
 
 
-def gathered(value: Any, group: Any) -> list[Any]:
-    """Returns each rank's value. With a group, every rank must call this."""
+def gathered(value: Any, group: Any, device: torch.device) -> list[Any]:
+    """Returns each rank's value. With a group, every rank must call this. `device` is that of its model."""
     if group is None:
         return [value]
     values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    # NCCL stages objects on the current GPU, which is GPU 0 on every rank unless the script has set it.
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        dist.all_gather_object(values, value, group)
     return values
 
 

@@ -4,13 +4,25 @@ import re
 
 from torch import nn
 
+from ..common.errors import Unsupported
 from .coverage import Coverage
-from .layers import CONVOLUTIONS, Layers, is_attention, joined, prefixes
+from .layers import CONVOLUTIONS, Layers, is_attention, is_matrix, joined, prefixes, te_kind
 from .plan import Plan
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 _PRODUCTS_OF_ACTIVATIONS = "matmul", "bmm", "baddbmm", "einsum"
 _WITH_CONVOLUTIONS = "convolutions follow a recipe only with lab.recipe(..., convolutions=True)."
+
+
+def require_no_te_layers(layers: Layers) -> None:
+    """Refuses a model with layers of Transformer Engine, whose kernels multiply out of torch's sight."""
+    for name, module in layers.modules.items():
+        if (kind := te_kind(module)) and any(map(is_matrix, module.parameters(recurse=False))):
+            raise Unsupported(
+                f"{name or 'The model'} is a {kind} of Transformer Engine, whose products no recipe can "
+                "replace. lab.watch measures recipes on such a model while it trains. To use emulate, "
+                "compare or search, build the model from torch.nn layers."
+            )
 
 
 def require_reachable(plan: Plan, layers: Layers) -> None:

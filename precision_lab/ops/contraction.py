@@ -56,6 +56,7 @@ class Contraction:
     promote_every: int | None = None
     stored_as: torch.dtype = torch.float32  # what the caller converts the result to, so a kernel may round it
     split_accumulator: bool | None = None  # without `gpu`, how a real FP8 kernel should add
+    split_k: int | None = None  # this many terms are summed apart, and the parts are added in float32
 
     @property
     def factors(self) -> tuple[Factor, Factor]:

@@ -69,11 +69,12 @@ def explain_step(
     first = number * step.terms
     operand_rows = list(zip(operands(contraction, program), (row, column), strict=True))
 
-    # The running sum dates from the last promotion, or from the start.
-    since = first - first % step.promote_every if step.promote_every else 0
+    # The running sum dates from the last promotion, or from the start of its part of K.
+    interval = step.promote_every or contraction.split_k
+    since = first - first % interval if interval else 0
     starting_sums = starting_sum(contraction, program, final_scale(contraction, program))
     total = starting_sums[row : row + 1, column : column + 1].clone()
-    if step.promote_every:
+    if interval:
         total.zero_()
     if since < first:
         left, right = (_part_of_row(x, at, since, first, step.scale_length) for x, at in operand_rows)

@@ -1,7 +1,7 @@
 """A matrix product with a chosen precision at each stage, and its error split by stage."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -56,9 +56,11 @@ class GemmStats(Displayed):
 class Gemm(Displayed):
     """The result of `gemm`. `backend` and `kernel` say what really computed it."""
 
-    def __init__(self, computed: Computed, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, computed: Computed, shape: tuple[int, ...], find_split_k: Callable[[], int | None]
+    ) -> None:
         self.backend, self.kernel = computed.backend, computed.kernel
-        self._computed, self._shape = computed, shape
+        self._computed, self._shape, self._find_split_k = computed, shape, find_split_k
         self._contraction, self._output = computed.contraction, computed.output
         self._a, self._b = self._contraction.left.tensor, self._contraction.right.tensor.mT
         self._write_detectors = [WriteDetector(x) for x in (self._a, self._b, self._output)]
@@ -86,6 +88,15 @@ class Gemm(Displayed):
         """a @ b + c in float64. It is computed when first read, and for MPS operands it is on the CPU."""
         self._require_unchanged()
         return self._in_float64(self._a, self._b)
+
+    @cached_property
+    def split_k(self) -> int | None:
+        """The number of terms in each separate sum, or None for one sum.
+
+        For a real kernel it is what the bits show, beside the card's model. They may show nothing.
+        """
+        self._require_unchanged()
+        return self._find_split_k()
 
     def explain(self, index: int | tuple[int, ...], step: int = -1) -> StepExplanation:
         """Returns one step of the tensor core that computes this entry, with what each term loses."""
@@ -136,6 +147,11 @@ class Gemm(Displayed):
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield "backend", f"{self.backend} on {self._output.device}: {self.kernel}"
+        if self.backend != "emulated" and self.split_k:
+            yield (
+                "split K",
+                f"the library added separate sums of {self.split_k:,} terms (split_k={self.split_k})",
+            )
         yield from self.stats._rows()
 
 

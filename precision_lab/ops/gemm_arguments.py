@@ -30,6 +30,7 @@ def as_contraction(
     promote_every: int | None,
     seed: int | None,
     transform: Transform | None = None,
+    split_k: int | None = None,
 ) -> tuple[Contraction, tuple[int, ...]]:
     """Returns a @ b + c with vectors made into matrices, and the shape that `torch.matmul` would give."""
     a, b = require_float_tensor(a, "a").detach(), require_float_tensor(b, "b").detach()
@@ -65,7 +66,10 @@ def as_contraction(
         Factor(rows, left.scheme, left.rule, seeds[0]),
         Factor(columns, right.scheme, right.rule, seeds[1]),
     )
-    return Contraction(*factors, c, get_format(accumulate), get_format(out), gpu, promote_every), shape
+    if split_k is not None:
+        split_k = require_integer("split_k", split_k, 1)
+    formats = get_format(accumulate), get_format(out)
+    return Contraction(factors[0], factors[1], c, *formats, gpu, promote_every, split_k=split_k), shape
 
 
 def as_pair(inputs: GemmInputs) -> tuple[Input, Input]:

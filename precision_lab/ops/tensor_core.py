@@ -203,14 +203,35 @@ def starting_sum(
     return total
 
 
+def sum_in_parts(left: Operand, right: Operand, program: CoreProgram, split_k: int) -> torch.Tensor:
+    """Returns left @ rightᵀ, from a separate sum for every `split_k` terms. They are added in float32."""
+    a, b, step = left.elements, right.elements, program.step
+    multiple = math.lcm(step.terms, step.scale_length, step.promote_every or 1)
+    if split_k < a.shape[-1] and split_k % multiple:
+        raise Unsupported(
+            f"split_k={split_k} would end within an instruction, a block of scales or an interval of "
+            f"promotion. It must be a multiple of {multiple}."
+        )
+    shape = *torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]
+    total = a.new_zeros(shape, dtype=torch.float32)
+    for start in range(0, a.shape[-1], split_k):
+        parts = [x.terms(start, start + split_k, step.scale_length).contiguous() for x in (left, right)]
+        total += kernels.tensor_core_product(parts[0], parts[1], torch.zeros_like(total), step, program.grid)
+    return total
+
+
 def tensor_core_product(contraction: Contraction, program: CoreProgram) -> torch.Tensor:
     """Returns the accumulator of the whole product, in float32."""
     if not all(factor.tensor.numel() for factor in contraction.factors):
         return starting_sum(contraction, program, None)
     scale = final_scale(contraction, program)
-    total = starting_sum(contraction, program, scale)
     left, right = operands(contraction, program)
-    total = kernels.tensor_core_product(left, right, total, program.step, program.grid)
-    if scale is not None:
-        total = total * scale if contraction.addend is None else total * scale + contraction.addend.float()
-    return total
+    if contraction.split_k:
+        total = sum_in_parts(left, right, program, contraction.split_k)
+    else:
+        total = starting_sum(contraction, program, scale)
+        total = kernels.tensor_core_product(left, right, total, program.step, program.grid)
+        if scale is None:
+            return total
+    total = total if scale is None else total * scale
+    return total if contraction.addend is None else total + contraction.addend.float()

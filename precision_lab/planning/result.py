@@ -17,7 +17,6 @@ from ..models.measuring import settled_run
 from ..models.metrics import PassOutput, output_metrics
 from ..models.model_runner import ModelRunner
 from ..models.plan import Plan, PlanLike
-from ..models.shards import gathered
 from ..recipes import RECIPES, Recipe, name_if_preset
 from .assignment import RecipeByLayer
 from .costs import ASSUMED_BITS
@@ -136,7 +135,7 @@ class Search(Displayed):
             for batch, exact in zip(self._held_out, self._baselines, strict=True):
                 change = output_metrics(exact, runner.step(batch, run))
                 own_rows.append((change["kl"], abs(change["loss_change"]), exact.positions))
-            rows = np.array([row for rank in gathered(own_rows, runner.group) for row in rank])
+            rows = np.array([row for rank in runner.gathered(own_rows) for row in rank])
             rows = rows[rows[:, 2] != 0]  # a batch that is all padding has no positions
             self._measured[key] = tuple(np.average(rows[:, :2], axis=0, weights=rows[:, 2]).tolist())
         return self._measured[key]

@@ -23,7 +23,6 @@ from ..models.layers import is_attention
 from ..models.model_runner import LossFunction, ModelRunner, as_batches
 from ..models.plan import Plan
 from ..models.scores import effect, score, survey
-from ..models.shards import gathered
 from ..ops.attention.settings import Attention
 from ..ops.custom import element_bits
 from ..recipes import Notice, Recipe, RecipeLike, is_one_recipe, recipe
@@ -143,7 +142,7 @@ def _shapes(
         for use in uses
         if not (use.is_attention and pins[use.site] and not pins.recipe_for_attention(use.site))
     ]
-    ranks = gathered(uses, runner.group)
+    ranks = runner.gathered(uses)
     if not uses:
         raise ValueError("The model ran no product with a weight, so there is nothing to choose.")
     by_layer = (

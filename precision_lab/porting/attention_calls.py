@@ -95,9 +95,13 @@ def watched(site, forward, /, *args, **kwargs):
     return result
 
 
-def watch_attention(module, paths):
+def site_of(module, paths):
     names = [f"{path}.sdpa".lstrip(".") for path in paths]
-    site = Site(names[0], choose(*names), module, False)
+    return Site(names[0], choose(*names), module, False)
+
+
+def watch_attention(module, paths):
+    site = site_of(module, paths)
     module.forward = update_wrapper(partial(watched, site, module.forward), module.forward)
 #if delayed_attention
     if site.choice in ATTENTION_RECIPES:

@@ -17,7 +17,12 @@ from .settings import MX_RULES, UNQUANTISED, settings
 TE_TENSORS = ("fwd_inp", "fwd_weight", "bwd_grad")
 TE_SHORT_NAMES = ("x", "w", "grad")
 # With other values than these, the environment overrides what `fp8_dpa` computes.
-ATTENTION_VARIABLES = {"NVTE_DPA_FP8_RECIPE": "", "NVTE_FP8_DPA_BWD": "1"}
+ATTENTION_VARIABLES = {
+    "NVTE_DPA_FP8_RECIPE": "",
+    "NVTE_FP8_DPA_BWD": "1",
+    "NVTE_DPA_FP8CS_O_in_F16": "1",
+    "NVTE_DPA_FP8DS_AMAX_HISTLEN": "1",
+}
 _FOUR_OVER_SIX_SCOPES = {"fwd_inp": ("activations", "all"), "fwd_weight": ("weights", "all"), "bwd_grad": ()}
 # Float8LinearConfig's names for each product, and for its operands in the order of OPERANDS.
 AO_PRODUCTS = {
@@ -74,7 +79,7 @@ def _te_delayed(source: Any, format: str) -> Delayed:
 
 
 def read_attention(kind: str, source: Any) -> Attention | None:
-    """Returns the attention that `fp8_dpa` computes in Transformer Engine's emulation, or None if it is off.
+    """Returns the attention that `fp8_dpa` computes, or None if it is off.
 
     Attention reads none of the QParams.
     """
@@ -86,8 +91,7 @@ def read_attention(kind: str, source: Any) -> Attention | None:
     if kind != "Float8CurrentScaling":
         raise Unsupported(f"A recipe cannot express fp8_dpa=True under {kind}: {_NO_FP8_DPA[kind]}.")
     scale = "pow2" if source.use_power_2_scales else "fp32"
-    attention = like_transformer_engine(Scheme(forward, scale=scale), Scheme(backward, scale=scale))
-    return replace(attention, p=Scheme(forward), ds=Scheme(backward))  # never scaled by powers of two
+    return like_transformer_engine(Scheme(forward, scale=scale), Scheme(backward, scale=scale))
 
 
 def _te_cast(kind: str, source: Any, format: str, tensor: str, short_name: str) -> Quantizer:

@@ -11,6 +11,7 @@ from ..formats import FP32
 from ..ops.delayed import Delayed
 from .attention_calls import ATTENDING
 from .bare_weights import FOLLOWING
+from .cards import card_check
 from .planned_recipe import PlannedRecipe
 from .request import Request
 from .script import select, table
@@ -129,6 +130,12 @@ def convert(name, layer, recipe):
 #end
 def prepare(model):
     names = names_of_modules(model)
+#if quantised
+    require_card()
+#end
+#if fp8_attention
+    require_attention_kernels(names)
+#end
 #if bare
     weights = {module: list(own_weights(module, paths)) for module, paths in names.items()}
 #end
@@ -315,6 +322,7 @@ def preparation(
     return [
         _NUMBERED if any(row.startswith("**") for row in rows) else "",
         "\n".join([*tables, select(_CHOOSE, **needs)]),
+        *(card_check(request) if needs["quantised"] else ()),
         select(library, **needs, **library_features) if needs["quantised"] else "",
         select(FOLLOWING, **needs) if needs["bare"] else "",
         select(attention, **needs) if needs["fp8_attention"] else "",

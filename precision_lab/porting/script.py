@@ -32,7 +32,8 @@ def call(function: str, /, **keywords: Any) -> Code:
 
 def table(name: str, rows: Iterable[str]) -> str:
     """Returns the source that assigns a dict to `name`. Each row is the source of one item."""
-    return f"{name} = {{{_indented_lines(rows)}}}"
+    lines = _indented_lines(rows)
+    return f"{name} = {{{lines if lines.strip() else ''}}}"
 
 
 def join(*parts: str) -> str:

@@ -101,14 +101,12 @@ def _source(te_recipe: TeRecipe) -> str:
     return repr(call(f"recipes.{te_recipe.kind}", **te_recipe.keywords))
 
 
-def _sharing_with_attention(
-    planned: PlannedRecipe, te_recipe: TeRecipe, attention: TeRecipe | None
-) -> TeRecipe | None:
+def _sharing_with_attention(te_recipe: TeRecipe, attention: TeRecipe | None) -> TeRecipe | None:
     """Returns the linear layers' recipe with `fp8_dpa` on, if that computes the attention too, or None."""
     if attention is None or attention.kind != te_recipe.kind:
         return None
     shared = te_recipe._replace(keywords=te_recipe.keywords | {"fp8_dpa": True})
-    return shared if shared.computed_attention() == planned.recipe.attention else None
+    return shared if shared.computed_attention() == attention.computed_attention() else None
 
 
 def _definitions(request: Request) -> list[str]:
@@ -121,13 +119,14 @@ def _definitions(request: Request) -> list[str]:
         try:
             te_recipe = builtin_recipe(planned)
         except Unsupported:
-            if planned.recipe.stateful:  # only DelayedScaling's scales are updated by the outer autocast
+            # Only DelayedScaling's scales are updated by the outer autocast.
+            if any(cast.has_state for _, _, cast in planned.recipe.casts()):
                 raise
             factory, te_recipe = custom_recipe(planned, f"quantizers_{len(factories) + 1}")
             factories.append(factory)
         require_kernels(planned)
         table_entry = f"RECIPES[{planned.label!r}]"
-        if shared := _sharing_with_attention(planned, te_recipe, attentions.get(planned)):
+        if shared := _sharing_with_attention(te_recipe, attentions.get(planned)):
             te_recipe = shared
             attention_sources[planned] = table_entry
         rows.append(f"{planned.label!r}: {_source(te_recipe)}")
@@ -135,7 +134,7 @@ def _definitions(request: Request) -> list[str]:
         lines += conditions(planned)
     if attention_sources:
         attention_rows = (f"{planned.label!r}: {source}" for planned, source in attention_sources.items())
-        lines += [table("ATTENTION_RECIPES", attention_rows), te_attention.CONDITIONS]
+        lines += [table("ATTENTION_RECIPES", attention_rows), te_attention.conditions(request)]
     return [*factories, "\n".join([table("RECIPES", rows), *lines])]
 
 
@@ -166,5 +165,6 @@ def write(request: Request) -> str:
     definitions, autocast = _definitions(request), _autocast(request)
     header = _HEADER.format(imports=imports(request))
     if request.fp8_attention:
+        header += "\nfrom transformer_engine.pytorch.cpp_extensions.fused_attn import META_S"
         header += "\nfrom transformer_engine.pytorch.quantization import FP8GlobalStateManager"
     return join(header, *definitions, *preparation(request, _LIBRARY, te_attention.LIBRARY), autocast)

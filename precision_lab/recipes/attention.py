@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..ops.attention.settings import Attention, get_attention, has_one_scale, like_transformer_engine
+from ..ops.attention.settings import FIXED_P, Attention, get_attention, has_one_scale, like_transformer_engine
 from ..ops.custom import Custom, as_scheme
 from ..ops.delayed import Delayed
 from ..ops.quantizer import Quantizer
@@ -16,15 +16,17 @@ CALIBRATION_MARGIN = 1  # later tokens may be twice as large as those that set t
 def as_attention(given: Any, forward: Quantizer, backward: Quantizer) -> Attention | None:
     """Returns the `Attention` that a recipe's `attention` argument stands for, or None.
 
-    `forward` and `backward` are the recipe's casts of x and dy. As in Transformer Engine, "fp8" means delayed
-    scaling if both of them are delayed.
+    `forward` and `backward` are the recipe's casts of x and dy. Transformer Engine's attention has delayed
+    scaling if both of them are delayed, and current scaling otherwise.
     """
     if given is None:
         return None
-    if given != "fp8":
+    if given not in ("fp8", "fp8_fixed_p"):
         return get_attention(given)
-    is_delayed = forward.has_state and backward.has_state
-    return like_transformer_engine(forward, backward) if is_delayed else get_attention("fp8_dpa")
+    if not (forward.has_state and backward.has_state):
+        forward, backward = Scheme("e4m3"), Scheme("e5m2")
+    attention = like_transformer_engine(forward, backward)
+    return attention if given == "fp8" else replace(attention, p=FIXED_P)
 
 
 def _calibrated(scheme: Scheme) -> Delayed:

@@ -249,7 +249,8 @@ class AttentionStudy:
         v = uncast_v if cause == "v_error" else transposed_v.mT
         casts = result.settings
         p = NO_CAST if cause == "p_error" else casts.p
-        remaining = Attention("fp32", p=p, out=casts.out, normalize_p=casts.normalize_p, tile=casts.tile)
+        order: dict[str, Any] = {name: getattr(casts, name) for name in ("normalize_p", "tile", "kernel")}
+        remaining = Attention("fp32", p=p, out=casts.out, **order)
         return attention(q, k, v, **_seeded({"inputs": remaining}), backend="emulated").values
 
     def probabilities(self, keys: int | None = None, **settings: Any) -> Quantized | None:

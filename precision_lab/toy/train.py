@@ -51,7 +51,7 @@ def _one_thread() -> Iterator[None]:
 
 def _measured(run: Emulation, group: Any) -> LogRow:
     """Returns the step's statistics over all its casts, and clears them from the run."""
-    casts = run.entries.rows(group)
+    casts = run.rows(group)
     run.entries.clear()
     count = sum(cast["count"] for cast in casts)
     shares = {

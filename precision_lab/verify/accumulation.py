@@ -1,34 +1,32 @@
 """How the card adds, on inputs that tell the models apart. The products run in a layer under `emulate`.
 
-A library may split K, reorder tiles and choose its promotion interval, so there are two kinds of input.
-In one, each sum lies within a single instruction, where none of that matters. In the other, the sums are long
-and positive, so that what truncation loses adds up, in step with how long one accumulator runs.
+There are two kinds of input. In one, each sum lies within a single instruction, which shows the adder alone.
+In the other, the sums are long and positive, which shows how long the library lets one accumulator run.
+A card that has a row in `GPUS` must give its bits on both.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 import torch
 from torch import nn
 
-from ..backends.device import SPLIT_INTERVAL, attached_gpu
+from ..backends.device import attached_gpu
 from ..backends.gemm import gemm
 from ..common.errors import Unsupported
 from ..formats import FP32
 from ..hardware import GPU, GPUS
 from ..models.emulate import emulate
 from ..ops.scheme import Scheme, get_scheme
+from ..ops.split_k import split_that_fits
 from ..ops.tensor_core import can_run, make_program
 from ..ops.timing import milliseconds
 from ..recipes import Product, Recipe
-from .report import Difference, Fit, KernelCheck, PendingCheck, equal_share
+from .report import Difference, Fit, KernelCheck, PendingCheck, equal_share, relative_difference
 
 ROWS = 32  # each operand repeats this many, so that the card gets a large product and the models a small one
 LONG = 8192
 INTERVALS = (32, 64, 128, 256, 512, 1024, 2048, 4096, None)
-LONGEST_SPLIT = 512  # an accumulator that runs for longer is a fast one, whose K a library has divided
-SHORTEST_WIDE_RUN = 256  # how finely a library may divide K for a full-width accumulator
 
 # Scales are powers of two, so the order in which a kernel applies them changes nothing.
 SCHEMES = {
@@ -59,14 +57,10 @@ def _operands(name: str, long: bool) -> OperandPair:
 
 
 @cache
-def _modelled(name: str, long: bool, gpu: GPU | None, every: int | None = None) -> torch.Tensor:
-    """Returns the product as the CPU emulates it. With no GPU, it is exact and then rounded to float32."""
+def _modelled(name: str, long: bool, gpu: GPU, every: int | None, split_k: int | None = None) -> torch.Tensor:
+    """Returns the product as the CPU emulates it."""
     a, b = _operands(name, long)
-    product = gemm(a, b.T, inputs=SCHEMES[name], hardware=gpu, promote_every=every, backend="emulated")
-    if gpu:
-        return product.values
-    left, right = product.inputs
-    return (left.values.double() @ right.values.double().T).float()
+    return gemm(a, b.T, inputs=SCHEMES[name], hardware=gpu, promote_every=every, split_k=split_k).values
 
 
 def _runs_on(gpu: GPU, name: str, every: int | None = None) -> bool:
@@ -91,11 +85,6 @@ def _in_a_layer(
             return torch.autograd.grad(y, x if product == "dgrad" else layer.weight, dy)[0]
 
     return run
-
-
-def _mean(x: torch.Tensor) -> float:
-    """Returns the mean, with a NaN counted as infinite."""
-    return float(x.mean().nan_to_num(math.inf, math.inf, -math.inf))
 
 
 class Card:
@@ -147,58 +136,38 @@ class Card:
         return self._row
 
     def _one_instruction(self, check: KernelCheck, name: str) -> Difference:
-        """Returns the card's distance from its row, which must be under half that of any different model."""
         got, time = self._run(name, False, check.real, "fprop", True)
-        a, b = _operands(name, False)
-        magnitudes = a.abs().double() @ b.T.double()
-        models = {gpu.name: _modelled(name, False, gpu) for gpu in GPUS.values() if _runs_on(gpu, name)}
-
-        def distance(x: torch.Tensor, y: torch.Tensor) -> float:
-            return _mean((x.double() - y).abs() / magnitudes)
-
-        def tolerance(row: str) -> float:
-            others = [*models.values(), _modelled(name, False, None)]
-            gaps = [distance(models[row], other) for other in others]
-            return min(gap for gap in gaps if gap) / 2
-
-        distances = {row: distance(got, model) for row, model in models.items()}
+        models = {gpu.name: _modelled(name, False, gpu, None) for gpu in GPUS.values() if _runs_on(gpu, name)}
+        distances = {row: relative_difference(got, model.expand_as(got)) for row, model in models.items()}
         nearest = [row for row in models if distances[row] == min(distances.values())]
         self._fits.append(Fit(check.op, check.real, nearest, None, equal_share(got, models[nearest[0]])))
         if check.real == "torch" and name in INSTRUCTIONS:
-            self._matches_by_format[name] = {row for row in models if distances[row] <= tolerance(row)}
+            self._matches_by_format[name] = {row for row in models if not distances[row]}
         row = self._own_row(name).name
-        return Difference(equal_share(got, models[row]), distances[row], tolerance(row), time)
+        return Difference(equal_share(got, models[row]), distances[row], 0.0, time)
 
     def _long_sum(self, check: KernelCheck, name: str, product: str, split: bool) -> Difference:
-        """Returns how far the card's mean loss is from that of the allowed promotion intervals.
-
-        It must be less than halfway to the loss of a wrong model.
-        """
+        """Returns the card's difference from a recipe's emulation, with any split of K that it shows."""
         got, time = self._run(name, True, check.real, product, split)
-        gpu = self._row or next((GPUS[row] for row in self.matches), None)
+        gpu, scheme = self._row or next((GPUS[row] for row in self.matches), None), SCHEMES[name]
         if gpu is None or not _runs_on(gpu, name):
             raise Unsupported("no row describes this kernel")
-        program = make_program(gpu, (SCHEMES[name], SCHEMES[name]), FP32, None)
+        program = make_program(gpu, (scheme, scheme), FP32, None)
         if program.step.promote_every and program.core.sum_bits == 23:
             raise Unsupported("this card runs FP8 blocks as MXFP8, which the emulation does not")
-        intervals = [n for n in INTERVALS if _runs_on(gpu, name, n)]
-        if program.step.promote_every:  # block scales force a promotion
-            intervals = [n for n in intervals if n is not None]
-        models = {n: _modelled(name, True, gpu, n) for n in intervals}
-        best = min(models, key=lambda n: _mean((got - models[n]).abs()))
-        self._fits.append(Fit(check.op, check.real, [gpu.name], best, equal_share(got, models[best])))
+        every = (
+            Product(scheme, scheme, split_accumulator=split).promote_every(gpu) or program.step.promote_every
+        )
+        model = partial(_modelled, name, True, gpu)
+        if split_k := split_that_fits(got[0, 0], partial(model, every or None), LONG):
+            check.against += f", split_k={split_k}"
+        best, expected = every or None, model(every or None, split_k)
+        nearest = expected
+        if equal_share(got, expected) < 1:
+            models = {n: model(n) for n in INTERVALS if _runs_on(gpu, name, n)}
+            best, nearest = min(models.items(), key=lambda item: float((got - item[1]).abs().nansum()))
+        self._fits.append(Fit(check.op, check.real, [gpu.name], best, equal_share(got, nearest)))
         self._own_row(name)
-
-        exact = _modelled(name, True, None).double()
-        loss, losses = _mean(1 - got / exact), {n: _mean(1 - x / exact) for n, x in models.items()}
-        wrong, nominal = [0.0], None  # IEEE addition loses nothing in the mean
-        if program.core.sum_bits == 23:
-            allowed = [losses[n] for n in intervals if (n or LONG) >= SHORTEST_WIDE_RUN]
-        else:
-            split = split or bool(program.step.promote_every)
-            allowed = [losses[n] for n in intervals if ((n or LONG) <= LONGEST_SPLIT) == split]
-            wrong += [other for other in losses.values() if other not in allowed]
-            nominal = SPLIT_INTERVAL if split else None
-        nearest_allowed = min(max(loss, min(allowed)), max(allowed))  # the allowed loss nearest to the card's
-        tolerance = min(abs(other - nearest_allowed) for other in wrong) / 2
-        return Difference(equal_share(got, models[nominal]), abs(loss - nearest_allowed), tolerance, time)
+        return Difference(
+            equal_share(got, expected), relative_difference(got, expected.expand_as(got)), 0.0, time
+        )

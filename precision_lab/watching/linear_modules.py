@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..common import torch_private
-from ..models.layers import joined
+from ..models.layers import joined, te_kind
 from .values import values_of
 
 
@@ -24,17 +24,9 @@ class LinearOperands(NamedTuple):
     makes_the_output: bool = True
 
 
-def _te_kind(module: nn.Module) -> str:
-    """Returns the name of the module's nearest class that is Transformer Engine's, or "" if none is."""
-    return next(
-        (kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("transformer_engine")),
-        "",
-    )
-
-
 def is_linear_module(module: nn.Module) -> bool:
     parameters = torch_private.own_parameters(module)
-    if kind := _te_kind(module):
+    if kind := te_kind(module):
         if kind == "GroupedLinear":
             return parameters.get("weight0") is not None
         return kind == "LayerNormMLP" or (
@@ -59,7 +51,7 @@ def operands_of(name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> It
     x = given[0] if given else None
     if not isinstance(x, torch.Tensor):
         return
-    kind = _te_kind(module)
+    kind = te_kind(module)
     if kind == "GroupedLinear":
         splits = kwargs["m_splits"] if "m_splits" in kwargs else given[1]
         counts = splits.tolist() if isinstance(splits, torch.Tensor) else splits

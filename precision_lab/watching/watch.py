@@ -203,7 +203,7 @@ class Watch(Displayed):
         if self._has_ended:
             return []
         self._has_ended = True  # and it stays so if the exchange raises
-        ranks = gathered(self.stopped or value, self._group)
+        ranks = gathered(self.stopped or value, self._group, self._layers.device)
         for rank, reply in enumerate(ranks):
             if isinstance(reply, str):  # why that rank has stopped
                 self._guard.stop(f"rank {rank}: {reply}")

@@ -28,6 +28,10 @@ from .view import Drawing, View, badge
 CONTEXTS = 8192, 32768, 131072
 FIRST_CONTEXT = 32768  # the accumulator is the largest cause here already, at a quarter of the work
 CASTS = "bf16", "fp16", "e4m3", "fp8", "fp8_rowwise", "mxfp8", "nvfp4", "int8", *ATTENTIONS
+CLIPPING = (
+    "P's clipping was seen on an H200, with Transformer Engine 2.21 and cuDNN 9.19. "
+    "A causal mask prevents it."
+)
 SLOW_ABOVE = 1 << 16  # keys; a redraw then takes long enough to wonder about
 
 
@@ -195,6 +199,8 @@ class AttentionView(View):
 
     def _explain(self, study: AttentionStudy, keys: int, real: pd.DataFrame | None) -> None:
         notes = [self._about_the_data(study, keys), self._casts[self["inputs"]].note]
+        if get_attention(self._casts[self["inputs"]].settings["inputs"]).can_clip_p and not self["p_scale"]:
+            notes.append(CLIPPING)
         if real is not None:
             notes += [f"No real {name} kernel: {why}." for name, why in real.attrs["refusals"].items()]
         note = " ".join(filter(None, notes))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ..common.display import counted, percent
 from ..models.comparison import NOTICEABLE
-from ..ops.attention.settings import TILE
+from ..ops.attention.settings import FIXED_P_SCALE, TILE, get_attention
 from ..studies import AttentionStudy
 from ..studies.attention import IEEE_SUMS
 
@@ -38,6 +38,8 @@ def describe(study: AttentionStudy, table: pd.DataFrame, settings: dict[str, Any
         name, change = CASTS[cause]
         before, after = with_ieee_sums, study.error_without(cause, keys, **settings)
         experiment = f"{change} takes the error from {percent(before)} to {percent(after)}"
+        if cause == "p_error" and (clipping := _clipping(study, keys, settings)):
+            return f"{start} {clipping}"
         if gpu:
             experiment = f"with IEEE sums, {experiment}"
     elif not gpu:
@@ -52,6 +54,19 @@ def describe(study: AttentionStudy, table: pd.DataFrame, settings: dict[str, Any
     if _helps(before, after):
         return f"{start} The largest cause is {name}: {experiment}."
     return f"{start} No single cause explains that. The likeliest is {name}, but {experiment}."
+
+
+def _clipping(study: AttentionStudy, keys: int, settings: dict[str, Any]) -> str:
+    """Returns the sentences on cuDNN's clipping of P, or "" unless a fixed scale for P helps."""
+    if settings.get("p_scale") or not get_attention(settings["inputs"]).can_clip_p:
+        return ""
+    fixed = study.rel_error(keys, **settings | {"p_scale": FIXED_P_SCALE})
+    if not _helps(study.rel_error(keys, **settings), fixed):
+        return ""
+    return (
+        "cuDNN's kernel clips P, because it takes the scale from the normalised P. "
+        f"With P's scale at × {FIXED_P_SCALE}, the error is {percent(fixed)}."
+    )
 
 
 def _can_promote(study: AttentionStudy, settings: dict[str, Any]) -> bool:

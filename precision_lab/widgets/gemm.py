@@ -188,14 +188,14 @@ class GemmView(TensorTab):
         a, b = a[-ROWS:, :k], b[:ROWS, :k].T
         settings: dict[str, Any] = shared | {"out": self["out"], "hardware": gpu, "backend": "emulated"}
 
-        real, why_not = _real_kernel(a, b, settings) if device.on_cuda(a) else (None, "")
+        real, about_real = _real_kernel(a, b, settings) if device.on_cuda(a) else (None, "")
         table = studies.error_against_k(a, b, timed=real is not None, **settings)
         step = gemm(a, b, **settings).explain((0, 0)) if gpu and a.numel() and b.numel() else None
         gpus = studies.compare_gpus(a, b, **shared) if self._able_gpus() else pd.DataFrame()
         spec = overview(table, gpus, gpu, step, real)
         note = (
             f"{left.note or right.note}A's last {counted(len(a), 'row')} × B's first {b.shape[1]}, "
-            f"with scales of their own: {table.kernel.iloc[-1]}. {why_not}"
+            f"with scales of their own, summed as in a large product: {table.kernel.iloc[-1]}. {about_real}"
         )
         if notices := self._notices(k):
             self.warn(" ".join([*notices, note]))
@@ -224,14 +224,17 @@ class GemmView(TensorTab):
 def _real_kernel(
     a: torch.Tensor, b: torch.Tensor, settings: dict[str, Any]
 ) -> tuple[pd.DataFrame | None, str]:
-    """Returns the same study on the attached card and "", or else None and the reason.
+    """Returns the same study on the attached card, or else None, and a sentence on a split or a refusal.
 
     The card that runs is the attached one, whichever GPU is emulated.
     """
     card = device.attached_gpu(a.device)
     promote_every = settings.get("promote_every") if card else None
-    changes = {"backend": "torch", "hardware": card, "promote_every": promote_every}
+    settings = settings | {"backend": "torch", "hardware": card, "promote_every": promote_every}
     try:
-        return studies.error_against_k(a, b, timed=True, **settings | changes), ""
+        table = studies.error_against_k(a, b, timed=True, **settings)
     except Unsupported as reason:
         return None, f"No real kernel is drawn: {reason}"
+    if split_k := gemm(a, b, **settings).split_k:
+        return table, f"For so small a result the real kernel splits K, into sums of {split_k:,} terms."
+    return table, ""

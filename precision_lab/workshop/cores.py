@@ -31,7 +31,7 @@ def _of_gemm(product: Contraction) -> Work:
         product.gpu,
         [scheme.format for scheme in product.schemes],
         math.prod(product.shape) * product.length,
-        min(product.promote_every or product.length, product.length),
+        min(product.promote_every or product.split_k or product.length, product.length),
     )
 
 

@@ -39,13 +39,23 @@ def test_on_a_gpu(check):
         pytest.skip(str(reason))
 
 
-def test_a_half_installed_package_gives_the_install_line(tmp_path, monkeypatch):
-    (tmp_path / "transformer_engine.py").write_text("raise RuntimeError('Found empty meta package')")
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("RuntimeError('Found empty meta package')", "empty meta package.*run.py --te"),
+        (
+            "OSError('libtransformer_engine.so: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal')",
+            "needs cuBLAS 13.2.*nvidia-cublas==13.2",
+        ),
+    ],
+)
+def test_a_failed_import_gives_its_cause_and_the_way_out(error, message, tmp_path, monkeypatch):
+    (tmp_path / "transformer_engine.py").write_text(f"raise {error}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(library, "_import", library._import.__wrapped__)
     for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
         monkeypatch.delitem(sys.modules, name)
-    with cuda_stand_in(), pytest.raises(lab.Unsupported, match=r"empty meta package.*--no-build-isolation"):
+    with cuda_stand_in(), pytest.raises(lab.Unsupported, match=message):
         lab.quantize(torch.ones(32, 32), "fp8", backend="te")
 
 

@@ -406,3 +406,29 @@ def test_grouped_heads_have_the_gradients_of_repeated_ones():
     expected = gradients(functional.scaled_dot_product_attention, 2)
     for spelling in by_groups, lambda *x: functional.scaled_dot_product_attention(*x, enable_gqa=True):
         assert_near(gradients(spelling, 1), expected, 1e-2)  # a cast after the sum is 7% off
+
+
+def open_fused(q, k, v, bias, dropout):
+    return functional.scaled_dot_product_attention(q, k, v + 1, bias / 8, dropout)
+
+
+def open_by_hand(q, k, v, bias, dropout):
+    return functional.dropout((q @ k.mT / 4 + bias / 8).softmax(-1), dropout) @ (v + 1)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_cudnns_clipping_of_p_reaches_the_gradients_however_attention_is_written(dropout):
+    models, recipe = (Attend(open_fused, dropout), Attend(open_by_hand, dropout)), only_attention("fp8_dpa")
+    runs = [lab.emulate(model, recipe) for model in models]
+    fused_step, by_hand = map(step, models, runs)
+    for ours, theirs, exact in zip(by_hand, fused_step, step(models[0]), strict=True):
+        assert 0.05 * exact.norm() < (exact - theirs).norm() > 20 * (ours - theirs).norm()
+    assert all("P is clipped in 1 attention" in str(run) for run in runs)
+
+
+def test_a_comparison_names_the_clipping_and_its_way_out_removes_it():
+    recipes = [lab.recipe("fp32", name=name, attention=name) for name in ("fp8", "fp8_fixed_p")]
+    comparison = lab.compare(Attend(open_fused), [X], recipes, gradients=False)
+    errors = comparison.summary.output_error
+    assert errors["fp8"] > 0.15 and errors["fp8_fixed_p"] < 0.01
+    assert "Under fp8, P is clipped" in str(comparison) and "Under fp8_fixed_p" not in str(comparison)

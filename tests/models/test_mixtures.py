@@ -138,7 +138,7 @@ def test_transformers_implementations_agree(family, name):
     assert tokens.sum() == 2 * 2 * 24 and all(".experts." in layer for layer in tokens.index)
     for implementation in "eager", "batched_mm":
         got, other = step(moe.small(family, implementation), plan, batch, 2)
-        assert_close(got, expected, 1e-4)
+        assert_close(got, expected, 5e-4)  # one value that rounds the other way costs about 1e-4
         assert other.table().groupby("layer").tokens.max().equals(tokens) and other.coverage == run.coverage
 
 

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from oracles import cudnn_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import precision_lab as lab
@@ -283,7 +284,7 @@ def test_refusals(changes, message):
 
 def test_every_driver_runs_the_online_softmax(device):
     q, k, v = (x[:1] for x in inputs(queries=6, keys=140, heads=(2, 1)))
-    expected = online(*(e4m3(x, (2, 3)) for x in (q, k, v)), torch.tensor(True), 256)
+    expected = online(*map(e4m3, (q, k, v)), torch.tensor(True), 256)
     a = lab.attention(*(x.to(device) for x in (q, k, v)), "fp8_flash", hardware="b200", out="fp32")
     assert off_by(a.values.cpu(), expected) < a.stats.p_error / 20
 
@@ -309,3 +310,35 @@ def test_an_overflow_of_q_and_k_is_theirs_alone_however_few_the_keys(keys):
     q[0, 0] = torch.nan
     result = lab.attention(q, k, v)
     assert result.exact[0].isnan().all() and result.stats.rel_error < 2**-6
+
+
+@pytest.mark.parametrize("hardware", [None, "b200"])
+def test_fp8_flash_has_one_scale_for_the_queries_of_a_kv_head(hardware):
+    q, k, v = inputs(queries=37)
+    q[:, 0] *= 3  # the first head then sets the scale of the second too
+    grouped = e4m3(q.unflatten(1, (2, 2)), (2, 3, 4)).flatten(1, 2)
+    expected = online(grouped, e4m3(k, (2, 3)), e4m3(v, (2, 3)), torch.ones(37, 300, dtype=torch.bool), 256)
+    a = lab.attention(q, k, v, "fp8_flash", hardware=hardware, out="fp32")
+    assert off_by(a.values, expected) < a.stats.p_error / 10
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_fp8_dpa_is_cudnns_order_of_work(seed, small_bands):
+    pick = random.Random(seed)
+    queries, keys, causal = pick.randint(1, 300), pick.randint(200, 800), seed % 2 == 1
+    q, k, v = inputs(queries, keys)
+    scale = 448 / max(x.abs().max() for x in (q, k, v))
+    stored = [cudnn_attention.fp8(x, scale, torch.float8_e4m3fn) for x in (q, k, v)]
+    seen = torch.ones(queries, keys, dtype=torch.bool)
+    settings = seen.tril() if causal else seen, 32**-0.5
+    amax = cudnn_attention.forward(*stored, *settings, 1)[1]
+    expected = cudnn_attention.forward(*stored, *settings, 448 / amax)[0]
+    a = lab.attention(q, k, v, "fp8_dpa", causal, hardware=pick.choice([None, "b200"]), out="fp32")
+    assert off_by(a.values, expected) < a.stats.p_error / 30
+    assert (a.stats.p_clipped_fraction > 1e-4) != causal
+
+
+@pytest.mark.parametrize("settings", [{"normalize_p": True}, {"ds": "mxfp8"}])
+def test_cudnns_kernel_refuses_what_it_has_not(settings):
+    with pytest.raises(ValueError, match="kernel='cudnn'"):
+        lab.Attention("fp8", kernel="cudnn", **settings)

@@ -128,12 +128,12 @@ def test_a_recipes_attention_runs_in_bf16_both_ways_without_a_wait(model, attent
         assert off_by(ours, theirs) < off_by(theirs, unquantised) / 10
 
 
-@pytest.mark.parametrize(("linear", "recomputed_bands"), [("fp8_current", 2), ("fp8", 0)])
+@pytest.mark.parametrize(("attention", "recomputed_bands"), [("fp8_dpa", 2), ("fp8", 0)])
 def test_only_the_bands_that_cannot_be_kept_for_an_amax_are_computed_again(
-    linear, recomputed_bands, monkeypatch
+    attention, recomputed_bands, monkeypatch
 ):
     """Delayed scaling needs no amax beforehand."""
-    model, tensors, recipe = Fused(), inputs(512, 512, 8), lab.recipe(linear, attention="fp8")
+    model, tensors, recipe = Fused(), inputs(512, 512, 8), lab.recipe("fp8", attention=attention)
     monkeypatch.setattr(arguments, "CPU_BAND", 8 * 128 * 512)  # four bands
 
     def step_keeping(bands):
@@ -169,18 +169,20 @@ def test_the_launches_on_emulated_tensor_cores_do_not_grow_with_the_keys(setting
 @pytest.mark.parametrize("device", ["triton", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("has_full_tiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("how", "gpu", "promote_every"),
+    ("how", "gpu", "promote_every", "forwards"),
     [
-        ("fp8", "h100", None),
-        ("fp8", "h100", 128),
-        ("mxfp8", "h100", 32),
-        ("mxfp8", "b200", None),
-        ("nvfp4", "b200", None),
-        ("bf16", "a100", None),
+        ("fp8", "h100", None, False),
+        ("fp8", "h100", None, True),
+        ("fp8", "h100", 128, False),
+        ("fp8", "h100", 128, True),
+        ("mxfp8", "h100", 32, False),
+        ("mxfp8", "b200", None, True),
+        ("nvfp4", "b200", None, False),
+        ("bf16", "a100", None, False),
     ],
 )
 def test_triton_adds_the_tiles_of_keys_to_the_cpus_bits(
-    how, gpu, promote_every, has_full_tiles, device, monkeypatch
+    how, gpu, promote_every, forwards, has_full_tiles, device, monkeypatch
 ):
     if has_full_tiles:
         monkeypatch.setattr("precision_lab.kernels.gpu.tensor_core.MOST_WARPS", 0)
@@ -196,7 +198,7 @@ def test_triton_adds_the_tiles_of_keys_to_the_cpus_bits(
             for position, (name, x) in enumerate([("p", p), ("v", v)])
         )
         tiles, factors = (
-            KeyTiles(64, 64, promote_every or 0),
+            KeyTiles(64, 64, promote_every or 0, forwards),
             None if rescales is None else rescales.to(device),
         )
         return tiled_product(a, b, program.step, program.grid, tiles, factors).cpu()

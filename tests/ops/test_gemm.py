@@ -1,4 +1,5 @@
 import math
+import random
 
 import numpy as np
 import pytest
@@ -152,3 +153,47 @@ def test_delayed_scalers_scale_the_operands_and_record_their_amax(hardware):
         scaler.update()
     current = lab.gemm(a, b, inputs="fp8", hardware=hardware)
     assert torch.equal(lab.gemm(a, b, inputs=scalers, hardware=hardware).values, current.values)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_split_k_adds_separate_sums_in_float32(seed):
+    pick = random.Random(seed)
+    settings = pick.choice(
+        [
+            {"inputs": "e4m3", "hardware": "h100"},
+            {"inputs": "e4m3", "hardware": "ada", "promote_every": 64},
+            {"inputs": "mxfp8", "hardware": "b200"},
+            {"inputs": "fp8_block", "hardware": "h100"},
+            {"inputs": "bf16", "accumulate": "bf16"},
+            {"inputs": "fp16", "accumulate": "fp16", "hardware": "t4"},
+        ]
+    )
+    k, split_k = pick.randint(1, 900), 128 * pick.randint(1, 4)
+    a, b, c = torch.rand(2, 1, 5, k), torch.rand(3, k, 4), torch.randn(4)
+    parts = zip(a.split(split_k, -1), b.split(split_k, -2), strict=True)
+    expected = sum(lab.gemm(left, right, **settings).values for left, right in parts) + c
+    product = lab.gemm(a, b, c, **settings, split_k=split_k)
+    assert torch.equal(product.values, expected) and product.split_k == split_k
+
+
+def test_split_k_starts_each_part_from_zero():
+    ones = torch.ones(1, 1024)
+    assert lab.gemm(ones, ones.T, accumulate="bf16", split_k=256).values.item() == 1024
+    assert lab.gemm(ones, ones.T, split_k=100).values.item() == 1024
+    product = lab.gemm(ones, ones.T, inputs="e4m3", hardware="h100", split_k=512)
+    assert [product.explain(0, step).terms[0] for step in (15, 16, 17)] == [480, 0, 32]
+    assert "separate sums of 512 terms" in product.kernel
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"split_k": 0}, "split_k must be"),
+        ({"split_k": 100, "hardware": "h100"}, "multiple of 32"),
+        ({"split_k": 64, "hardware": "h100", "promote_every": 128}, "multiple of 128"),
+        ({"split_k": 128, "backend": "torch"}, "chooses where to split K"),
+    ],
+)
+def test_a_split_that_cannot_take_effect_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        lab.gemm(torch.ones(1, 512), torch.ones(512, 1), inputs="fp8", **settings)

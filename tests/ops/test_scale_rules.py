@@ -13,7 +13,7 @@ import precision_lab as lab
 
 
 def clip_a_little(blocks):
-    return blocks.abs().amax(-1) * 0.9 / 6
+    return blocks.abs().amax(-1) * 0.15  # a division by a number rounds differently on CUDA
 
 
 NVFP4_VARIANTS = [
@@ -52,8 +52,8 @@ def test_a_function_gives_each_block_its_scale(block, transposed, device):
 
 
 def test_a_function_may_give_a_block_of_zeros_a_scale_of_zero(device):
-    x = torch.tensor([[0.0, 0.0], [1.0, 3.0]], device=device)
-    q = lab.quantize(x, lab.Scheme("e2m1", (1, 2), lambda blocks: blocks.abs().amax(-1, keepdim=True) / 6))
+    x = torch.tensor([[0.0, 0.0], [1.5, 3.0]], device=device)
+    q = lab.quantize(x, lab.Scheme("e2m1", (1, 2), lambda blocks: blocks.abs().amax(-1, keepdim=True) / 2))
     assert torch.equal(q.values, x) and q.stats.rel_error == 0
 
 

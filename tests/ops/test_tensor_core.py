@@ -17,6 +17,7 @@ FP8 = [("e4m3", "e4m3", "fp32"), ("e5m2", "e4m3", "fp32"), ("e5m2", "e5m2", "fp1
 SMALL = [("e2m1", "e2m1", "fp32"), ("e3m2", "e4m3", "fp32"), ("e2m3", "e2m1", "fp16")]
 SUPPORTED = {
     "v100": WIDE[:2],
+    "t4": WIDE[:2],
     "a100": WIDE,
     "ada": WIDE + FP8,
     "h100": WIDE + FP8,
@@ -80,7 +81,8 @@ def test_extreme_products_equal_mma_sim(gpu, left, right, accumulate, device, in
     c = rows_of_every_kind(accumulate, 27, 29).roll(3, 0) * (torch.arange(29) % 2)
     inputs = [lab.Scheme(f, scale=1, saturate=lab.get_format(f).specials != "ieee") for f in (left, right)]
     got = lab.gemm(a.to(device), b.to(device), c.to(device), inputs, accumulate, hardware=gpu).values
-    assert_same_bits(got, mma_sim.product(gpu, a, b, c, (left, right), accumulate))
+    for card in (gpu, "rtx") if gpu == "b200" else (gpu,):
+        assert_same_bits(got, mma_sim.product(card, a, b, c, (left, right), accumulate))
 
 
 @pytest.mark.parametrize(("gpu", "left", "right", "accumulate"), CASES)
@@ -151,7 +153,9 @@ def test_block_scaled_instructions_equal_mma_sim(inputs, spread, device, interpr
         (left.scheme.format.name, right.scheme.format.name),
         (16, "e4m3") if nvfp4 else (32, "e8m0"),
     )
-    expected = mma_sim.block_scaled_product(left.elements, right.elements, c, formats, *scales, *block)
+    operands = left.elements, right.elements, c, formats, *scales, *block
+    expected = mma_sim.block_scaled_product(*operands)
+    assert_same_bits(mma_sim.block_scaled_product(*operands, is_rtx=True), expected)
     if nvfp4:
         expected = expected * (a.abs().max() * b.abs().max() * torch.tensor(1 / 2688**2)) + c
     assert_same_bits(got, expected)

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # it builds an extension with ninja
-from mmasim.nv_ptx import MMA, WGMMA, TCGen05MMA, TCGen05MMABlockScale
+from mmasim.nv_ptx import MMA, WGMMA, MMABlockScale, TCGen05MMA, TCGen05MMABlockScale
 
 PTX = {"fp16": "f16", "fp32": "f32"}
 DTYPES = {
@@ -33,6 +33,11 @@ def instruction(gpu, formats, accumulate="fp32"):
         )
     if gpu == "h100":
         return WGMMA("Hopper", f"m64n8k{k}.{d}.{a}.{b}")
+    if gpu == "rtx":
+        kind = ".kind::f8f6f4" if k == 32 else ""
+        return MMA("RTX Blackwell", f"m16n8k{k}{kind}.{d}.{a}.{b}.{d}")
+    if gpu == "t4":
+        return MMA("Turing", f"m16n8k8.{d}.{a}.{b}.{d}")
     arch = {"v100": "Volta", "a100": "Ampere", "ada": "Ada Lovelace"}[gpu]
     return MMA(arch, f"{'m8n8k4' if gpu == 'v100' else f'm16n8k{k}'}.{d}.{a}.{b}.{d}")
 
@@ -49,11 +54,15 @@ def product(gpu, a, b, c, formats, accumulate="fp32"):
     return op(encode(a, formats[0]), encode(b, formats[1]), encode(c, accumulate)).float()
 
 
-def block_scaled_product(a, b, c, formats, a_scales, b_scales, length, kind):
+def block_scaled_product(a, b, c, formats, a_scales, b_scales, length, kind, is_rtx=False):
     """Blackwell's product of elements a and b (both rows × K) with their rows × blocks scales."""
     fp4 = formats == ("e2m1", "e2m1")
     name = f"m128n8k64.kind::mxf4nvf4.block{length}" if fp4 else "m128n8k32.kind::mxf8f6f4.block32"
-    op = TCGen05MMABlockScale("Blackwell", f"{name}.f32.{formats[0]}.{formats[1]}.u{kind}")
+    types = f"f32.{formats[0]}.{formats[1]}"
+    if is_rtx:
+        op = MMABlockScale("RTX Blackwell", f"{name.replace('m128', 'm16')}.{types}.f32.u{kind}")
+    else:
+        op = TCGen05MMABlockScale("Blackwell", f"{name}.{types}.u{kind}")
     short = -a.shape[1] % op.k
     a, b = (encode(pad(x, (0, short)), format) for x, format in zip((a, b), formats, strict=True))
     if fp4:

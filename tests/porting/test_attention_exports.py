@@ -97,7 +97,7 @@ def test_other_settings_are_refused_by_name(target, settings, named):
     [
         (FP8, "torchao", 'only the target "te"'),
         (FP8, "megatron", "fp8_dot_product_attention has no flag"),
-        (lab.recipe("mxfp8", attention=lab.Attention("fp8")), "te", "attention's out"),
+        (lab.recipe("mxfp8", attention=lab.Attention("fp8")), "te", "attention's p"),
         (lab.recipe("bf16", attention="fp16"), "te", "attention's q"),
         ({"*.sdpa": "mxfp8"}, "te", "only a recipe with attention="),
         ({"*": "fp16", "*.sdpa": BF16}, "megatron", "one dtype"),

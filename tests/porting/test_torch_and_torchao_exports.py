@@ -237,3 +237,29 @@ def test_a_model_adds_checks():
 
 def test_hardware_is_not_a_setting():
     assert export(lab.recipe("fp8", hardware="h100"), "te") == export("fp8", "te")
+
+
+@pytest.mark.parametrize(
+    ("preset", "capability", "is_refused"),
+    [
+        ("mxfp8", (9, 0), True),
+        ("mxfp8", (10, 0), False),
+        ("fp8_rowwise", (8, 6), True),
+        ("fp8_rowwise", (8, 9), False),
+    ],
+)
+def test_a_card_without_the_kernels_is_refused_before_anything_is_converted(
+    preset, capability, is_refused, monkeypatch
+):
+    names, model = run(export(preset, "torchao")), network()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    names["EMULATE"] = False
+    if is_refused:
+        with pytest.raises(
+            ValueError, match=rf"capability {capability[0]}\.{capability[1]}.* EMULATE = True"
+        ):
+            names["prepare"](model)
+        assert type(model.stem) is torch.nn.Linear
+        names["EMULATE"] = True
+    assert type(names["prepare"](model).stem) is not torch.nn.Linear

@@ -6,6 +6,7 @@ import numpy as np
 
 # Products in a step, fraction bits kept in alignment, and fraction bits of the sum.
 V100 = {"fp16": (4, 23, 23)}
+T4 = {"fp16": (8, 24, 23)}
 A100 = {"fp16": (8, 24, 23), "bf16": (8, 24, 23), "tf32": (4, 24, 23)}
 ADA = A100 | {"fp8": (16, 13, 13)}
 H100 = {"fp16": (16, 25, 23), "bf16": (16, 25, 23), "tf32": (8, 25, 23), "fp8": (32, 13, 13)}

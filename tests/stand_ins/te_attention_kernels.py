@@ -1,13 +1,13 @@
 """Stand-ins for the kernels under Transformer Engine's DotProductAttention.
 
-Its own emulation needs only those that cast and that update delayed scales. Those for cuDNN's attention show
-what the library hands to them, and say nothing about cuDNN's own rounding.
+cuDNN's attention is replaced by `oracles.cudnn_attention`, which other tests hold to an H200's recordings.
 """
 
 import sys
 from types import SimpleNamespace
 
 import torch
+from oracles import cudnn_attention
 from stand_ins import te_linear_kernels, te_on_cpu
 from stand_ins.te_linear_kernels import DTYPES
 from stand_ins.te_on_cpu import extension, te
@@ -32,20 +32,24 @@ def _by_head(x):
     return plain.detach().float().transpose(1, 2)
 
 
-def _attention(q, k, v, scale, mask, key_ends):
-    """The scores, the probabilities and the output."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT * scale
-    seen = torch.ones(scores.shape, dtype=torch.bool)
+def _seen(q, k, mask, key_ends):
+    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool)
     if "causal" in mask:
         seen = seen.tril(k.shape[2] - q.shape[2] if "bottom_right" in mask else 0)
-    seen = seen & (torch.arange(k.shape[2]) < key_ends.diff().view(-1, 1, 1, 1))
-    probabilities = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-    return scores, probabilities, (probabilities @ v).transpose(1, 2)
+    return seen & (torch.arange(k.shape[2]) < key_ends.diff().view(-1, 1, 1, 1))
 
 
-def _as_returned(x, quantizer):
-    return quantizer(x) if isinstance(quantizer, te.Float8Quantizer) else x
+def _record(quantizer, amax):
+    quantizer.amax.copy_(torch.maximum(quantizer.amax, amax))
+
+
+def _as_returned(x, quantizer, dtype):
+    """Under delayed scaling the kernel casts its float32 results itself."""
+    x = x.transpose(1, 2).contiguous()
+    if not isinstance(quantizer, te.Float8Quantizer):
+        return x.to(dtype)
+    stored = quantizer(x)
+    return te.Float8Tensor.make_like(stored, dtype=dtype)
 
 
 def fused_forward(*arguments):
@@ -54,23 +58,23 @@ def fused_forward(*arguments):
     s_quantizer, o_quantizer = arguments[24:26]
     assert all(isinstance(x, te.Float8Tensor) for x in inputs) and dtype != torch.float32
     fused_calls.append(SimpleNamespace(mask=mask, dropout=dropout, s_scale=float(s_quantizer.scale)))
-    _, probabilities, output = _attention(*map(_by_head, inputs), scale, mask, key_ends)
-    s_quantizer(probabilities)
-    return [_as_returned(output.to(dtype).contiguous(), o_quantizer), torch.zeros(1), torch.zeros(2)]
+    q, k, v = map(_by_head, inputs)
+    output, amax = cudnn_attention.forward(q, k, v, _seen(q, k, mask, key_ends), scale, s_quantizer.scale)
+    _record(s_quantizer, amax)
+    return [_as_returned(output, o_quantizer, dtype), torch.zeros(1), torch.zeros(2)]
 
 
 def fused_backward(*arguments):
     scale, mask, key_ends = arguments[2], MASKS[arguments[12]], arguments[18]
-    *inputs, _, do, dtype = arguments[19:25]
-    dp_quantizer, dqkv_quantizer = arguments[29:31]
-    assert isinstance(do, te.Float8Tensor) and isinstance(dqkv_quantizer, te.Float8CurrentScalingQuantizer)
+    *inputs, dtype = arguments[19:25]
+    s_quantizer, dp_quantizer, dqkv_quantizer = arguments[28:31]
+    assert isinstance(inputs[-1], te.Float8Tensor)
     fused_calls[-1].dp_scale = float(dp_quantizer.scale)
-    inputs = [_by_head(x).requires_grad_() for x in inputs]
-    with torch.enable_grad():
-        scores, _, output = _attention(*inputs, scale, mask, key_ends)
-    ds, *gradients = torch.autograd.grad(output, [scores, *inputs], _by_head(do).transpose(1, 2))
-    dp_quantizer(ds)
-    return [*(x.transpose(1, 2).to(dtype).contiguous() for x in gradients), None, None]
+    tensors, scales = list(map(_by_head, inputs)), (scale, s_quantizer.scale, dp_quantizer.scale)
+    seen = _seen(*tensors[:2], mask, key_ends)
+    gradients, amax = cudnn_attention.backward(*tensors, seen, *scales, DTYPES[dp_quantizer.dtype])
+    _record(dp_quantizer, amax)
+    return [*(_as_returned(x, dqkv_quantizer, dtype) for x in gradients), None, None]
 
 
 KERNELS = {
@@ -82,13 +86,14 @@ KERNELS = {
 
 
 def install(monkeypatch, capability=(10, 0)):
-    """cuDNN takes every problem. `use_emulation` turns it off."""
+    """cuDNN takes every problem."""
     te_linear_kernels.install(monkeypatch)
     fused_calls.clear()
     for name, kernel in KERNELS.items():
         monkeypatch.setitem(vars(extension), name, kernel)
     utils = sys.modules[f"{PACKAGE}.utils"]
     monkeypatch.setattr(utils, "get_device_compute_capability", lambda *_: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
     monkeypatch.setattr(utils, "get_cudnn_version", lambda: (9, 21, 0))
     sys.modules[f"{PACKAGE}.dot_product_attention"]._attention_backends["attention_params"] = None
     real = te.DotProductAttention.forward
@@ -99,14 +104,3 @@ def install(monkeypatch, capability=(10, 0)):
             return real(self, *args, **kwargs)
 
     monkeypatch.setattr(te.DotProductAttention, "forward", as_if_on_cuda)
-
-
-def use_emulation(monkeypatch):
-    """The library's own switches for `UnfusedDotProductAttention` with `FP8EmulationFunc`."""
-    monkeypatch.setenv("NVTE_UnfusedDPA_Emulate_FP8", "1")
-    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
-    monkeypatch.setenv("NVTE_MASKED_SOFTMAX_FUSION", "0")
-    # It masks in place, which autograd allows only on the float32 copy that it makes of 16-bit scores.
-    backends = sys.modules[f"{PACKAGE}.backends"]
-    mask = backends.attention_mask_func
-    monkeypatch.setattr(backends, "attention_mask_func", lambda scores, hidden: mask(scores.clone(), hidden))

@@ -144,6 +144,7 @@ def pretend_a_card(monkeypatch):
     te_on_cpu.set_capability((10, 0))
     quantization.FP8GlobalStateManager.reset()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
     for state in quantization.RecipeState.__subclasses__():
         on_cpu = partialmethod(
             lambda self, init, *a, **k: init(self, *a, **k | {"device": "cpu"}), state.__init__
@@ -158,7 +159,6 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
     monkeypatch.setattr(te.module.base, "get_device_compute_capability", lambda: (10, 0))
     monkeypatch.setattr(GEMM, "get_cublas_workspace", lambda *_: torch.empty(1, 1))
     monkeypatch.setattr(GEMM, "get_sm_count", lambda: 1)

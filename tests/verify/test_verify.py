@@ -1,11 +1,11 @@
-"""`verify` passes on cards that add as they should, whatever their library does, and fails on the others."""
+"""`verify` passes on cards that add as the emulation does, and fails on the others."""
 
 import json
 
 import pytest
 import torch
 from stand_ins import cuda_card, operand_kernels
-from stand_ins.adders import A100, ADA, B200, H100, V100, Adder
+from stand_ins.adders import A100, ADA, B200, H100, T4, V100, Adder
 from stand_ins.cuda_card import StandIn, cuda_stand_in
 from stand_ins.pretend_gpu import pretend_gpu
 
@@ -53,20 +53,22 @@ def test_a_whole_run_on_a_faithful_card():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "adder", "ops"),
+    ("capability", "adder", "ops", "split_k"),
     [
-        ((7, 0), Adder(V100, split_k=4), ("fp16",)),
-        ((8, 0), Adder(A100, split_k=16, backwards=True), ("bf16", "instruction, tf32")),
-        ((8, 9), Adder(ADA, interval=32, split_k=2), FP8),
-        ((9, 0), Adder(H100, interval=384, split_k=3, backwards=True), FP8),
-        ((9, 0), Adder(H100, interval=512, split_k=8), FP8),
-        ((10, 0), Adder(B200, split_k=5, backwards=True), (*FP8, "mxfp8")),
+        ((7, 0), Adder(V100, split_k=4), ("fp16",), 2048),
+        ((7, 5), Adder(T4), ("fp16",), None),
+        ((8, 0), Adder(A100, split_k=16), ("bf16", "instruction, tf32"), 512),
+        ((8, 9), Adder(ADA, split_k=2), FP8, 4096),
+        ((9, 0), Adder(H100, split_k=3), FP8, 2816),
+        ((10, 0), Adder(B200, split_k=5), (*FP8, "mxfp8"), 1664),
+        ((12, 0), Adder(B200), (*FP8, "mxfp8", "bf16"), None),
     ],
 )
-def test_a_library_may_split_k_reorder_tiles_and_choose_its_interval(capability, adder, ops):
+def test_a_card_gives_its_rows_bits_and_its_library_may_split_k(capability, adder, ops, split_k):
     report, _ = checked(capability, adder, *ops)
-    assert len(report.checks) >= len(ops) and not failures(report)
-    assert all(check.difference < check.tolerance / 2 for check in report.checks)
+    assert len(report.checks) >= len(ops) and {check.equal_bits for check in report.checks} == {1}
+    splits = {check.against.partition("split_k=")[2] for check in report.checks}
+    assert splits == {"", str(split_k or "")} and not failures(report)
 
 
 @pytest.mark.slow
@@ -75,13 +77,16 @@ def test_a_library_may_split_k_reorder_tiles_and_choose_its_interval(capability,
     [
         ((9, 0), Adder(), FP8, FP8),
         ((9, 0), Adder(B200), FP8, FP8),
-        ((9, 0), Adder(ADA), FP8, FP8[:1]),
-        ((8, 9), Adder(H100), FP8, FP8[:1]),
+        ((9, 0), Adder(ADA), FP8, FP8),
+        ((8, 9), Adder(H100), FP8, FP8),
         ((10, 0), Adder(H100), FP8, FP8),
         ((10, 0), Adder(), (*FP8, "mxfp8"), (*FP8, "instruction, mxfp8", "sum, mxfp8")),
         ((9, 0), Adder(H100, always_fast=True), FP8, FP8[2:]),
         ((9, 0), Adder(H100, always_fast=False), FP8, FP8[1:2]),
-        ((9, 0), Adder(H100, interval=1024), FP8, FP8[2:]),
+        ((9, 0), Adder(H100, interval=256), FP8, FP8[2:]),
+        ((9, 0), Adder(H100, backwards=True), FP8[:2], FP8[1:2]),
+        ((12, 0), Adder(H100), FP8, FP8),
+        ((7, 5), Adder(V100), INSTRUCTIONS, INSTRUCTIONS[:1]),
         ((9, 0), Adder(A100 | {"fp8": H100["fp8"]}), INSTRUCTIONS, INSTRUCTIONS[:3]),
         ((8, 0), Adder(H100), INSTRUCTIONS, INSTRUCTIONS[:3]),
         ((8, 0), Adder(V100), INSTRUCTIONS[:1], INSTRUCTIONS[:1]),
@@ -104,11 +109,11 @@ def test_the_interval_of_the_split_accumulator_is_found(interval):
 @pytest.mark.parametrize(
     ("capability", "cores", "rows"),
     [
-        ((7, 5), {"fp16": A100["fp16"]}, ["a100", "ada"]),
-        ((12, 0), B200, ["b200"]),
-        ((12, 0), ADA, ["ada"]),
-        ((12, 0), H100 | {"fp8": ADA["fp8"]}, []),
-        ((7, 5), {"fp16": (8, 21, 23)}, []),
+        ((7, 2), T4, ["t4", "a100", "ada"]),
+        ((10, 3), B200, ["b200"]),
+        ((10, 3), ADA, ["ada"]),
+        ((10, 3), H100 | {"fp8": ADA["fp8"]}, []),
+        ((7, 2), {"fp16": (8, 21, 23)}, []),
     ],
 )
 def test_a_card_with_no_row_is_matched_and_cannot_fail(capability, cores, rows):

@@ -156,3 +156,15 @@ def test_emulate_runs_it_eagerly_so_nothing_is_repeated(compile_):
 
     w = watched_twin(lambda: compile_(Tower()), step)
     assert not w.log.notes and w.log.amaxes().shape == (3, 5 * 3)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_train_to_the_same_bits():
+    """This model has no op that adds with atomics, so two runs of it are equal."""
+
+    def step(model, optimizer, number):
+        model(rows(number).cuda()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    watched_twin(lambda: torch.compile(Tower().cuda(), mode="reduce-overhead"), step, steps=7)

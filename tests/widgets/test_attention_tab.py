@@ -258,3 +258,12 @@ def test_the_causes_and_the_plan_editor_speak_of_attention(compared):
     editor = lab.explore(lab.search(model, [x, x], ["bf16", "mxfp8", RECIPES["dpa"]], 0.5, loss_fn=loss))
     editor.set(layer="1.sdpa")
     assert editor.message.text == "1.sdpa is attention, which mxfp8 does not cover."
+
+
+def test_the_tab_names_cudnns_clipping_and_the_cure_that_it_measured(short_contexts):
+    view = tab()
+    view.set(head="synthetic: V has a mean", inputs="fp8_dpa")
+    clipped, fixed = view.sentence, figures_in(view.sentence)[1]
+    assert "clips P" in clipped and figures_in(clipped)[0] > 0.3 > 10 * fixed
+    view.set(p_scale=256)
+    assert "clips P" not in view.sentence and figures_in(view.sentence)[0] == fixed

@@ -149,6 +149,7 @@ CLAIMS = {
     },
     4: {
         "0.2": lambda: "within 0.2%" in lesson(4)[1][-1].measured,
+        "2,816": lambda: bars(4, "split") == pytest.approx([0.144, 0.043], abs=0.001),  # as an H200 gave
         "13 25": lambda: (fraction_bits("h100"), fraction_bits("b200")) == (13, 25),
         "": lambda: (
             said(4, "against_k")[1]
@@ -250,6 +251,11 @@ CLAIMS = {
             and (found := bars(10, "needles")).pop(2) < 16
             and found == [32] * 3
             and the_mean_shrinks_and_the_needle_survives()
+        ),
+        "512 41 2.21 9.19": lambda: (  # the card's own figures are held in tests/recordings
+            (errors := bars(10, "clipping"))[0] > 0.4 > 10 * errors[1]
+            and said(10, "clipping", causal=True)[0] == 0
+            and max(bars(10, "clipping", causal=True)) < 0.05
         ),
         "2": lambda: "within 2%" in lesson(10)[1][-1].measured,
     },

@@ -6,7 +6,13 @@ from typing import Any
 
 from ...common.errors import Unsupported
 
-INSTALL = 'pip install wheel && pip install --no-build-isolation "transformer_engine[pytorch]==2.21.0"'
+INSTALL = (
+    "In a clone, `python run.py --te` installs it. docs/backends.md has the steps for another environment"
+)
+OLD_CUBLAS = (
+    "It needs cuBLAS 13.2, and torch came with an older one. Run "
+    "`pip install --no-deps 'nvidia-cublas==13.2.*'`, or `python run.py --te` in a clone, and restart Python"
+)
 
 # For each kind of scaling: the function that says whether it is available, and what a matrix's rows and
 # columns must be multiples of.
@@ -32,11 +38,10 @@ def load(kind: str) -> Any:
     """Returns `transformer_engine.pytorch`, or raises `Unsupported` if it cannot run this kind of scaling."""
     te = _import()
     if isinstance(te, str):
-        raise Unsupported(
-            f"Transformer Engine does not import ({te}). Beside a CUDA build of torch, run: {INSTALL}"
-        )
+        way_out = OLD_CUBLAS if "undefined symbol: cublas" in te else INSTALL
+        raise Unsupported(f"Transformer Engine does not import ({te}). {way_out}")
     if not all(hasattr(te, name) for name in (KINDS[kind][0], "autocast", "DType")):
-        raise Unsupported(f"this Transformer Engine is too old. Run: {INSTALL}")
+        raise Unsupported(f"this Transformer Engine is too old. {INSTALL}")
     available, reason = getattr(te, KINDS[kind][0])(return_reason=True)
     if not available:
         raise Unsupported(f"Transformer Engine says: {reason.rstrip('.')}")

@@ -20,15 +20,15 @@ def product(
     rescales: torch.Tensor | None,
 ) -> None:
     length, is_promoted, promoted = tiles.length, tiles.promote_every > tiles.length, torch.zeros_like(out)
-    for start in reversed(range(0, a.elements.shape[-1], length)):
+    starts = range(0, a.elements.shape[-1], length)
+    for turn, start in enumerate(starts if tiles.forwards else reversed(starts)):
         left, right = (x.terms(start, start + length, step.scale_length).contiguous() for x in (a, b))
         tensor_core.product(left, right, out, pairs, step, grid)
-        if is_promoted and (tiles.first + start) % tiles.promote_every == 0:
+        if is_promoted and (tiles.first + start + tiles.forwards * length) % tiles.promote_every == 0:
             promoted.add_(out)
             out.zero_()
-        if rescales is not None and start:
-            rescale = rescales[..., start // length - 1, None]
-            out.mul_(rescale)
+        if rescales is not None and turn < len(starts) - 1:
+            out.mul_(rescales[..., turn, None])
             if is_promoted:
-                promoted.mul_(rescale)
+                promoted.mul_(rescales[..., turn, None])
     out.add_(promoted)

@@ -116,17 +116,18 @@ def _steps(result: Lanes, start: Lanes, stop: Lanes, work: Lanes, width: tl.cons
 @triton.jit
 def _in_tiles(running: Lanes, k: Lanes, row: Lanes, tiles: Lanes, work: Lanes, width: tl.constexpr) -> Lanes:
     """Returns the sum over all of K, as `KeyTiles` describes it. `row` counts the rows of the whole batch."""
-    length, first, promote_every, is_rescaled = revealed(tiles[1])
+    length, first, promote_every, forwards, is_rescaled = revealed(tiles[1])
     last = (k - 1) // length
-    promoted, tile = like(running, 0.0), last
-    while tile >= 0:
-        running = _steps(running, tile * length, tl.minimum(tile * length + length, k), work, width)
-        if promote_every > length and (first + tile * length) % tl.maximum(promote_every, 1) == 0:
+    promoted, turn = like(running, 0.0), last * 0
+    while turn <= last:
+        start = tl.where(forwards != 0, turn, last - turn) * length
+        running = _steps(running, start, tl.minimum(start + length, k), work, width)
+        if promote_every > length and (first + start + forwards * length) % tl.maximum(promote_every, 1) == 0:
             promoted, running = promoted + running, like(running, 0.0)
-        tile -= 1
-        if is_rescaled != 0 and tile >= 0:
-            rescale = tl.load(tiles[0] + row * last + tile, work[0].lengths > 0, 1.0)
+        if is_rescaled != 0 and turn < last:
+            rescale = tl.load(tiles[0] + row * last + turn, work[0].lengths > 0, 1.0)
             promoted, running = promoted * rescale, running * rescale
+        turn += 1
     return running + promoted
 
 

@@ -91,7 +91,7 @@ class RecordedCall(AttentionCall):
         self._run.scalers.calibrate(slots, x)
         return delayed.scaling_at(slots.bank.scales.on_host(slots, True), x)
 
-    def record(self, name: str, factor: Factor, count: int) -> None:
+    def record(self, name: str, factor: Factor, count: int, amax: torch.Tensor | None = None) -> None:
         run, is_gradient, sites = self._run, name in BACKWARD, (self.site,)
         if not is_gradient and torch_private.backward_pass() is not None:  # it is being recomputed
             return
@@ -101,6 +101,7 @@ class RecordedCall(AttentionCall):
             self._step, labels, CastSize.of(factor.scheme, factor.tensor.shape[:-1].numel(), count), totals
         )
         if name in self.recipe.stateful and not name.startswith("cached"):
+            totals = totals if amax is None else amax.double().expand(totals.shape)
             run.scalers.record(run.scalers.slots(sites, name, factor.tensor.device), totals, self._training)
 
 

@@ -13,22 +13,23 @@ from .call import Attending, AttentionCall
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Attention that saves only its inputs, and computes the probabilities again in the backward pass."""
+    """Attention that saves no probabilities, and computes them again in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, call: AttentionCall, arguments: AttentionArguments, *tensors: Any) -> torch.Tensor:
-        ctx.save_for_backward(*tensors)
         ctx.call, ctx.arguments = call, _with_tensors(arguments, [None] * len(tensors))
         arguments = _with_tensors(arguments, tensors)
         stored = call.inputs(arguments.q, arguments.k, arguments.v)
         forward_pass = AttentionPass(arguments, call.products, stored)
-        accumulator = forward_pass.forward()
+        output, kept = call.output(forward_pass.forward(), arguments.q.dtype)
+        ctx.save_for_backward(kept, *tensors)
         ctx.scaling_of_p = forward_pass.scaling_of_p
-        return call.output(accumulator).to(arguments.q.dtype)
+        return output
 
     @staticmethod
     def backward(ctx: Any, do: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call, arguments = ctx.call, _with_tensors(ctx.arguments, ctx.saved_tensors)
+        call, (output, *tensors) = ctx.call, ctx.saved_tensors
+        arguments = _with_tensors(ctx.arguments, tensors)
         with call.during_backward():
             repeated = AttentionPass(
                 arguments, call.products, call.inputs(arguments.q, arguments.k, arguments.v)
@@ -36,7 +37,7 @@ class _FusedAttention(torch.autograd.Function):
             stored, dmask = call.output_gradient(do), None
             if arguments.mask is not None and ctx.needs_input_grad[5]:
                 dmask = torch.zeros_like(arguments.mask, dtype=torch.float32)
-            gradients = call.input_gradients(repeated.gradients(stored, ctx.scaling_of_p, dmask))
+            gradients = call.input_gradients(repeated.gradients(stored, ctx.scaling_of_p, output, dmask))
         return None, None, *gradients, dmask, None
 
 

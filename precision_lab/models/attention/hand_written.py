@@ -8,39 +8,32 @@ from typing import Any
 
 import torch
 
-from ...ops.attention.passes import largest_magnitude
 from ...ops.attention.products import (
-    Probabilities,
     ProductOperand,
     grouped_matmul,
+    largest_magnitude,
     multiplied,
     summed_over_queries,
 )
 from ..lowering.equation import Equation
 from .call import Attending, AttentionCall
 from .head_layout import as_heads
-from .tapes import Taped
+from .tapes import AroundSoftmax, Softmax, Taped
 
 
 class _StoredInputs(torch.autograd.Function):
-    """Q, K and V as they are stored. `sides` is filled with the forms that the products read.
-
-    `group` is the number of heads of P that share one of V.
-    """
+    """Q, K and V as they are stored. `sides` is filled with the forms that the products read."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: AttentionCall, sides: list[ProductOperand], group: int, *inputs: torch.Tensor
-    ) -> Any:
+    def forward(ctx: Any, call: AttentionCall, sides: list[ProductOperand], *inputs: torch.Tensor) -> Any:
         ctx.call = call
         sides += call.products.sides(*call.inputs(*inputs))
-        q, k, v = sides[0].values.clone(), sides[1].values.clone(), sides[2].values.mT.clone()
-        return q, call.in_parts(k, q.shape[2]), call.in_parts(v, group)
+        return sides[0].values.clone(), sides[1].values.clone(), sides[2].values.mT.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         with ctx.call.during_backward():
-            return None, None, None, *ctx.call.input_gradients(list(gradients))
+            return None, None, *ctx.call.input_gradients(list(gradients))
 
 
 class _Scores(torch.autograd.Function):
@@ -51,12 +44,18 @@ class _Scores(torch.autograd.Function):
         ctx: Any, call: AttentionCall, sides: list[ProductOperand], q: torch.Tensor, k: torch.Tensor
     ) -> Any:
         ctx.save_for_backward(q, k)
+        ctx.call = call
         return call.products.scores(sides[0], sides[1]).clone()  # the model may write to it, so it is no view
 
     @staticmethod
     def backward(ctx: Any, ds: torch.Tensor) -> Any:
-        q, k = ctx.saved_tensors
-        return None, None, grouped_matmul(ds, k[:, :, :1]), summed_over_queries(ds, q, k.shape[2])
+        call, (q, k) = ctx.call, ctx.saved_tensors
+        if not call.settings.is_cudnn:
+            return None, None, grouped_matmul(ds, k), summed_over_queries(ds, q)
+        with call.during_backward():  # cuDNN casts this gradient, and not that of the softmax's input
+            stored = call.store("ds", ds)
+            dq = call.products.query_gradient(ds.clone(), stored, ProductOperand(k))
+            return None, None, dq, summed_over_queries(stored.values, q)
 
 
 class _CastOfGradient(torch.autograd.Function):
@@ -75,30 +74,53 @@ class _CastOfGradient(torch.autograd.Function):
             return None, stored.reshape(rows.shape).movedim(-1, ctx.axis), None
 
 
-def _stored_p(call: AttentionCall, weights: torch.Tensor) -> Probabilities:
-    scaling = call.products.scaling_of_p(lambda: largest_magnitude([weights]))
-    return call.products.stored_p(weights.to(torch.float32, copy=True), scaling)
+def _through_the_sum(softmax: Softmax, scores: torch.Tensor, axis: int) -> torch.Tensor:
+    """Returns the softmax, with a gradient that reaches the scores only through each row's sum."""
+    probabilities = softmax(scores.detach())
+    log_sums = scores.float().clamp(min=torch.finfo(torch.float32).min).logsumexp(axis, keepdim=True)
+    return probabilities * (log_sums - log_sums.detach()).exp().to(probabilities.dtype)
 
 
 class _Output(torch.autograd.Function):
-    """The second product, P·V."""
+    """The second product, P·V.
+
+    A softmax's backward pass subtracts each row's Σ P·dP, where cuDNN takes Σ O·dO of its stored output. The
+    difference goes back through `twin`, which is the same weights from `_through_the_sum`.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, call: AttentionCall, side: ProductOperand, weights: torch.Tensor, v: torch.Tensor
+        ctx: Any,
+        call: AttentionCall,
+        side: ProductOperand,
+        weights: torch.Tensor,
+        twin: torch.Tensor | None,
+        v: torch.Tensor,
     ) -> Any:
-        ctx.save_for_backward(weights, v, side.narrow, side.scale)
-        ctx.call = call
-        return call.output(call.products.output(_stored_p(call, weights), side, 0, torch.float32))
+        products = call.products
+        ctx.call, ctx.scaling_of_p = call, products.scaling_of_p(lambda: largest_magnitude([weights]))
+        p = products.stored_p(weights.to(torch.float32, copy=True), ctx.scaling_of_p)
+        output, kept = call.output(products.output(p, side, 0, torch.float32), torch.float32)
+        ctx.save_for_backward(weights, v, side.narrow, side.scale, kept)
+        return output
 
     @staticmethod
     def backward(ctx: Any, do: torch.Tensor) -> Any:
-        call, (weights, v, narrow, scale) = ctx.call, ctx.saved_tensors
+        call, (weights, v, narrow, scale, output) = ctx.call, ctx.saved_tensors
         with call.during_backward():
-            dy = call.products.operand(call.output_gradient(do))
-            p = call.products.weights_of(_stored_p(call, weights), torch.float32)
-            dp = multiplied(grouped_matmul, dy, ProductOperand(v[:, :, :1].mT, narrow=narrow, scale=scale))
-            return None, None, dp, multiplied(summed_over_queries, p, dy, v.shape[2])
+            weights, dy = (
+                weights.to(torch.float32, copy=True),
+                call.products.operand(call.output_gradient(do)),
+            )
+            dp, of_twin = (
+                multiplied(grouped_matmul, dy, ProductOperand(v.mT, narrow=narrow, scale=scale)),
+                None,
+            )
+            if ctx.needs_input_grad[3]:
+                excess = torch.linalg.vecdot(weights, dp) - torch.linalg.vecdot(output, dy.values)
+                of_twin = (excess / weights.sum(-1)).nan_to_num_(0, 0, 0)[..., None].expand_as(dp)
+            p = call.products.p_for_backward(weights, ctx.scaling_of_p)
+            return None, None, dp, of_twin, multiplied(summed_over_queries, p, dy)
 
 
 def _with_keys_second(scores: Equation, softmax_axis: int, keys: int) -> Equation:
@@ -128,18 +150,27 @@ def hand_written_attention(taped: Taped, output: Equation) -> Attending | None:
 
     def compute(call: AttentionCall, *inputs: torch.Tensor) -> torch.Tensor:
         sides: list[ProductOperand] = []
-        q, k, v = _StoredInputs.apply(call, sides, second.left.shape[2], *inputs)
+        q, k, v = _StoredInputs.apply(call, sides, *inputs)
         scores = _Scores.apply(call, sides, q, k)
         if call.settings.smooth_k:  # a cap or a sink would notice the shift, which a softmax alone does not
             scores = scores + grouped_matmul(q, inputs[1].detach().float().mean(-2, keepdim=True).mT)
-        weights = tape.replay(
-            first.restore(scores.to(tape.dtype)),
-            taped.slot,
-            lambda x, axis: _CastOfGradient.apply(call, x, axis),
-        )
-        arranged = as_heads(output._replace(operands=(weights, output.operands[1])))
-        assert arranged is not None
-        return _Output.apply(call, sides[2], arranged.left, v).to(second.left.dtype)
+
+        def replayed(scores: torch.Tensor, around_softmax: AroundSoftmax) -> torch.Tensor:
+            weights = tape.replay(first.restore(scores.to(tape.dtype)), taped.slot, around_softmax)
+            arranged = as_heads(output._replace(operands=(weights, output.operands[1])))
+            assert arranged is not None
+            return arranged.left
+
+        twin = None
+        if call.settings.is_cudnn:
+            if torch.is_grad_enabled():
+                twin = replayed(
+                    scores.clone(), _through_the_sum
+                )  # the model's steps may overwrite the scores
+            weights = replayed(scores, lambda softmax, x, _: softmax(x))
+        else:
+            weights = replayed(scores, lambda softmax, x, axis: softmax(_CastOfGradient.apply(call, x, axis)))
+        return _Output.apply(call, sides[2], weights, twin, v).to(second.left.dtype)
 
     shape = *second.left.shape[:-1], second.right.shape[-2]
     flops = tape.equation.flops + output.flops

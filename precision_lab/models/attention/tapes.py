@@ -20,6 +20,10 @@ from ..origins import READS_ONLY_FIRST
 
 MAX_STEPS = 48  # whatever goes on for longer is no attention, and is not kept in memory for it.
 _RANDOM = "dropout", "bernoulli", "gumbel", "multinomial"
+Softmax = Callable[[torch.Tensor], torch.Tensor]
+AroundSoftmax = Callable[
+    [Softmax, torch.Tensor, int], torch.Tensor
+]  # gets the model's own, its input and axis
 
 
 @dataclass(frozen=True)
@@ -61,9 +65,7 @@ class Tape:
     def can_be_replayed(self) -> bool:
         return not self.is_broken and not any(constant.changed for constant in self.constants)
 
-    def replay(
-        self, scores: torch.Tensor, slot: int, before_softmax: Callable[[torch.Tensor, int], torch.Tensor]
-    ) -> torch.Tensor:
+    def replay(self, scores: torch.Tensor, slot: int, around_softmax: AroundSoftmax) -> torch.Tensor:
         """Returns what the slot would hold if the product had given these scores."""
         tensors = [scores]
 
@@ -73,7 +75,10 @@ class Tape:
         for step in self.steps:
             args, kwargs = _mapped((step.args, step.kwargs), _Placeholder, filled)
             if step.softmax_axis is not None:
-                args = before_softmax(args[0], step.softmax_axis), *args[1:]
+                tensors.append(
+                    around_softmax(_of_first(step.function, args, kwargs), args[0], step.softmax_axis)
+                )
+                continue
             with ExitStack() as undo:
                 if step.random_state is not None:
                     undo.callback(_set_random_state, scores, _random_state(scores))
@@ -88,6 +93,10 @@ class Taped(NamedTuple):
     tape: Tape
     slot: int
     is_after_softmax: bool
+
+
+def _of_first(function: Any, args: Any, kwargs: dict[str, Any]) -> Softmax:
+    return lambda x: function(x, *args[1:], **kwargs)
 
 
 def _random_state(x: torch.Tensor) -> torch.Tensor:

@@ -56,10 +56,11 @@ class Caster:
         """Returns the scaling of a tensor under delayed scaling. With no history, x's own amax sets it."""
         return delayed.scaling_from(x)
 
-    def record(self, name: str, factor: Factor, count: int) -> None:
+    def record(self, name: str, factor: Factor, count: int, amax: torch.Tensor | None = None) -> None:
         """Lets a subclass keep the statistics of a cast.
 
-        `count` is the number of values that the factor stands for, masked ones included.
+        `count` is the number of values that the factor stands for, masked ones included. If `amax` is given,
+        it enters a history in place of the factor's own.
         """
 
     def cached(self, name: str, x: torch.Tensor) -> torch.Tensor:
@@ -102,15 +103,22 @@ class Caster:
         return BandScaling(scheme, kernels.ScaleRule(arithmetic.FIXED, float(decode), float(encode)))
 
     def store(
-        self, tensor: str, x: torch.Tensor, scaling: BandScaling | None = None, band: int = 0, count: int = 0
+        self,
+        tensor: str,
+        x: torch.Tensor,
+        scaling: BandScaling | None = None,
+        band: int = 0,
+        count: int = 0,
+        amax: torch.Tensor | None = None,
     ) -> Stored:
         """Returns x under the cast of the named tensor. No block reaches from one matrix into the next."""
         if getattr(self.settings, tensor) == NO_CAST or not x.numel():
             return Stored(x)
         scheme, rule, given = scaling or BandScaling(*self._scaling(tensor, x))
         rows = x.shape[-2]
-        scheme = self.settings.scheme_in_a_head(tensor, scheme, rows)
-        padding = -rows % scheme.block[0] if scheme.block else 0
+        together = rows * x.shape[2] if tensor == "q" and self.settings.scales == "kv_head" else rows
+        scheme = self.settings.scheme_in_a_head(tensor, scheme, together)
+        padding = -together % scheme.block[0] if scheme.block else 0
         seed = None
         if scheme.rounding == "stochastic":
             seed = zlib.crc32(f"{tensor} {band}".encode()) + (self.seed << 32)
@@ -120,7 +128,7 @@ class Caster:
         read_back = None if given is None else partial(quantize_by_rule, x, scheme, rule, seed, given)
         padded = pad(x, (0, 0, 0, padding)) if padding else x
         factor = Factor(padded, scheme, rule, seed, read_back, context=self.context)
-        self.record(self.settings.name_of_scale(tensor), factor, count or x.numel())
+        self.record(self.settings.name_of_scale(tensor), factor, count or x.numel(), amax)
         quantized = (factor.transposed() if is_flipped else factor).quantized
         return Stored(quantized.restored[..., :rows, :], quantized)
 
@@ -151,28 +159,24 @@ class Caster:
             stored = [self.store(name, x) for name, x in zip("qkv", (q, k, v.mT), strict=True)]
         return [operand._replace(values=operand.values.float()) for operand in stored]
 
-    def output(self, accumulator: torch.Tensor) -> torch.Tensor:
-        return self._rounded(self.store("out", accumulator).values)
+    def output(
+        self, accumulator: torch.Tensor, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the output in this dtype, and also as cuDNN's backward pass reads it, if that is to run."""
+        stored = self.store("out", accumulator).values
+        output = self._rounded(stored).to(dtype)
+        if not self.settings.is_cudnn:
+            return output, None
+        return output, (output if self.settings.out == NO_CAST else stored).to(torch.float32, copy=True)
 
     def output_gradient(self, do: torch.Tensor) -> Stored:
         stored = self.store("do", self._rounded(do))
         return stored._replace(values=stored.values.float())
 
-    def in_parts(self, x: torch.Tensor, group: int) -> torch.Tensor:
-        """Returns K or V in the shape of its gradient.
-
-        If that gradient is cast, each query head's part is cast alone, so x is repeated for each.
-        """
-        return x if self.settings.dqkv == NO_CAST else x.expand(-1, -1, group, -1, -1)
-
     def input_gradients(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns the gradients of Q, K and V after their casts.
-
-        As in Transformer Engine's emulation, the query heads' parts of K's and V's are added after the cast.
-        """
+        """Returns the gradients of Q, K and V after their casts."""
         if has_one_scale(self.settings.dqkv) and self.settings.scales == "qkv":
             stored = self.store_together("dqkv", gradients)
         else:
             stored = [self.store("dqkv", x) for x in gradients]
-        dq, dk, dv = (gradient.values for gradient in stored)
-        return [self._rounded(x) for x in (dq, dk.sum(2, keepdim=True), dv.sum(2, keepdim=True))]
+        return [self._rounded(gradient.values) for gradient in stored]

@@ -1,6 +1,6 @@
 """The forward and the backward pass, a band of queries at a time, so that memory is linear in the length."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -13,24 +13,13 @@ from .products import (
     ProductOperand,
     Products,
     grouped_matmul,
+    largest_magnitude,
     multiplied,
-    row_amaxes,
     summed_over_queries,
 )
 from .settings import TILE
 
 KEPT_BANDS = 8  # from the pass that finds an amax to the one that casts. The others are computed twice.
-
-
-def largest_magnitude(parts: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Returns the amax of all the parts as a tensor. It skips NaN, as the kernels do.
-
-    To read each part only once, a GPU skips the whole row of a NaN. A softmax leaves nothing finite there.
-    """
-    amaxes = [row_amaxes(x) if x.is_cuda else x.abs().nan_to_num_(0, torch.inf).amax() for x in parts]
-    if not amaxes:
-        return torch.zeros(())
-    return torch.cat([x.flatten() for x in amaxes]).nan_to_num_(0, torch.inf).amax()
 
 
 def _through_softmax(dp: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
@@ -111,44 +100,47 @@ class AttentionPass:
         return result
 
     def gradients(
-        self, do: Stored, scaling_of_p: BandScaling, dmask: torch.Tensor | None
+        self, do: Stored, scaling_of_p: BandScaling, output: torch.Tensor | None, dmask: torch.Tensor | None
     ) -> list[torch.Tensor]:
         """Returns the gradients of Q, K and V, given the forward pass's scaling of P.
 
-        The gradient of the mask is added to `dmask`.
+        cuDNN takes each row's Σ P·dP from its stored `output`. The gradient of the mask is added to `dmask`.
         """
         arguments, products, caster = self.arguments, self._products, self._products.caster
-        dy, dq = products.operand(do), torch.zeros_like(self._q.values)
-        dk, dv = (
-            torch.zeros_like(caster.in_parts(x, dq.shape[2]), dtype=torch.float32)
-            for x in (self._k.values, arguments.v)
+        dy = products.operand(do)
+        dq, dk, dv = (
+            torch.zeros_like(x, dtype=torch.float32) for x in (self._q.values, self._k.values, arguments.v)
         )
+        row_sums = None if output is None else torch.linalg.vecdot(dy.values, output)[..., None]
+        # cuDNN casts the gradient of Q·Kᵀ, and FlashAttention that of the scaled and masked scores.
+        is_cudnn = caster.settings.is_cudnn
+        before, after = (arguments.scale, 1.0) if is_cudnn and arguments.scale else (1.0, arguments.scale)
         added_to_dv: set[int] = set()
 
         def score_gradient(band: Band) -> torch.Tensor:
             probabilities, rows = self._probabilities(band), dy.rows(band.of_queries)
-            dp = arguments.dropped(multiplied(grouped_matmul, rows, self._values(band)), band)
-            ds = _through_softmax(dp, probabilities)
+            dp = arguments.dropped(multiplied(grouped_matmul, rows, self._values(band), before), band)
+            if row_sums is None:
+                ds = _through_softmax(dp, probabilities)
+            else:
+                ds = dp.sub_(row_sums[band.of_queries], alpha=before).mul_(probabilities)
             if band.number not in added_to_dv:  # now, so that P is not computed again for it
                 added_to_dv.add(band.number)
-                x = arguments.dropped(probabilities, band)
-                p = products.weights_of(
-                    products.stored_p(x, scaling_of_p, band.number, self._count(x)), x.dtype
-                )
-                dv[band.of_keys].add_(multiplied(summed_over_queries, p, rows, dv.shape[2]))
+                p = products.p_for_backward(arguments.dropped(probabilities, band), scaling_of_p, band.number)
+                dv[band.of_keys].add_(multiplied(summed_over_queries, p, rows))
             return ds
 
         score_gradients = _InBands(self._bands, score_gradient)
         scaling = caster.scaling_in_bands("ds", score_gradients.amax)
         for band, exact in score_gradients:
-            ds = products.operand(caster.store("ds", exact, scaling, band.number, self._count(exact)))
+            ds = caster.store("ds", exact, scaling, band.number, self._count(exact))
             if dmask is not None:
                 part = band.of_scores(dmask)
-                part += ds.values.sum_to_size(part.shape)
-            dq[band.of_queries] = multiplied(grouped_matmul, ds, self._k.rows(band.of_keys))
+                part += (exact / before if is_cudnn else ds.values).sum_to_size(part.shape)
             q = self._q.rows(band.of_queries)
-            dk[band.of_keys].add_(multiplied(summed_over_queries, ds, q, dk.shape[2]))
-        return [dq.mul_(arguments.scale), dk.mul_(arguments.scale), dv]
+            dk[band.of_keys].add_(multiplied(summed_over_queries, products.operand(ds), q))
+            dq[band.of_queries] = products.query_gradient(exact, ds, self._k.rows(band.of_keys))
+        return [dq.mul_(after), dk.mul_(after), dv]
 
 
 def attention_in_float64(

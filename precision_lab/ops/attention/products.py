@@ -1,7 +1,8 @@
 """Attention's two products, for one band of queries."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 from ... import kernels
 from ...kernels.key_tiles import KeyTiles, tiled_product
 from ...kernels.layout import Operand
+from ..cast import cast
 from ..fp32 import bf16_matmul, fp32_matmul
 from ..tensor_core import CoreProgram, operand, row_scales
 from .casting import BandScaling, Caster, Stored
@@ -86,10 +88,8 @@ def grouped_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return _matmul(left.flatten(2, 3), right.squeeze(2)).unflatten(2, left.shape[2:4])
 
 
-def summed_over_queries(left: torch.Tensor, right: torch.Tensor, parts: int) -> torch.Tensor:
-    """Returns leftᵀ @ right. The query heads of a group are added up if `parts` is 1, or else kept apart."""
-    if parts > 1:
-        return _matmul(left.mT, right)
+def summed_over_queries(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Returns leftᵀ @ right, added up over the query heads of a group."""
     return _matmul(left.flatten(2, 3).mT, right.flatten(2, 3)).unsqueeze(2)
 
 
@@ -97,15 +97,14 @@ def multiplied(
     product: Callable[..., torch.Tensor],
     left: ProductOperand,
     right: ProductOperand,
-    *settings: Any,
     factor: float = 1.0,
 ) -> torch.Tensor:
-    """Returns factor × product(left, right, *settings), from their `narrow` forms if both have one."""
+    """Returns factor × product(left, right), from their `narrow` forms if both have one."""
     scales: list[Any] = [] if factor == 1 else [factor]
     if left.narrow is None or right.narrow is None:
-        total = product(left.values, right.values, *settings)
+        total = product(left.values, right.values)
     else:
-        total = product(left.narrow, right.narrow, *settings)
+        total = product(left.narrow, right.narrow)
         scales += [side.scale for side in (left, right) if side.scale is not None]
     return total.mul_(math.prod(scales[1:], start=scales[0])) if scales else total
 
@@ -115,6 +114,17 @@ def row_amaxes(x: torch.Tensor) -> torch.Tensor:
     if x.is_cuda:  # one pass, which on the CPU is slower than two
         return torch.linalg.vector_norm(x, math.inf, -1)
     return torch.maximum(x.amax(-1), -x.amin(-1))
+
+
+def largest_magnitude(parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Returns the amax of all the parts as a tensor. It skips NaN, as the kernels do.
+
+    To read each part only once, a GPU skips the whole row of a NaN. A softmax leaves nothing finite there.
+    """
+    amaxes = [row_amaxes(x) if x.is_cuda else x.abs().nan_to_num_(0, torch.inf).amax() for x in parts]
+    if not amaxes:
+        return torch.zeros(())
+    return torch.cat([x.flatten() for x in amaxes]).nan_to_num_(0, torch.inf).amax()
 
 
 def _scaled_back(total: torch.Tensor, left: ProductOperand, right: ProductOperand) -> torch.Tensor:
@@ -169,10 +179,9 @@ class Products:
         return _scaled_back(total, q, k).mul_(factor)
 
     def scaling_of_p(self, amax: Callable[[], torch.Tensor]) -> BandScaling:
-        """Returns P's scaling. Unless P is normalised before its cast, its amax is 1."""
-        return self.caster.scaling_in_bands(
-            "p", amax if self.settings.normalize_p else lambda: torch.ones(())
-        )
+        """Returns P's scaling. `amax` gives that of the normalised P, which FlashAttention has no use for."""
+        is_read = self.settings.normalize_p or self.settings.is_cudnn
+        return self.caster.scaling_in_bands("p", amax if is_read else lambda: torch.ones(()))
 
     def _tiles(self, x: torch.Tensor) -> torch.Tensor:
         tile = min(self.settings.tile, x.shape[-1])
@@ -185,14 +194,41 @@ class Products:
         """Returns a band's probabilities, cast as an online softmax would. It may overwrite `weights`.
 
         An online softmax casts exp(score − the row's largest score so far), which is the probability over the
-        largest probability so far. Like FlashAttention, this goes from the last tile to the first.
+        largest probability so far. FlashAttention goes from the last tile to the first, and cuDNN forwards.
         """
         if self.settings.normalize_p or self.settings.p == NO_CAST:
             return Probabilities(self.caster.store("p", weights, scaling, band, count), None)
         tiles = self._tiles(weights)
-        maxima = row_amaxes(tiles).flip(-1).cummax(-1).values.flip(-1).clamp_(min=SMALLEST_MAXIMUM)
+        amaxes, is_cudnn = row_amaxes(tiles), self.settings.is_cudnn
+        maxima = amaxes.cummax(-1).values if is_cudnn else amaxes.flip(-1).cummax(-1).values.flip(-1)
+        maxima.clamp_(min=SMALLEST_MAXIMUM)
         relative = tiles.div_(maxima[..., None]).flatten(-2)[..., : weights.shape[-1]]
-        return Probabilities(self.caster.store("p", relative, scaling, band, count), maxima)
+        recorded = largest_magnitude([amaxes]) if is_cudnn and self.settings.p.has_state else None
+        return Probabilities(self.caster.store("p", relative, scaling, band, count, recorded), maxima)
+
+    def p_for_backward(self, weights: torch.Tensor, scaling: BandScaling, band: int = 0) -> ProductOperand:
+        """Returns the probabilities that V's gradient is computed from. It may overwrite `weights`."""
+        if self.settings.is_cudnn:  # which knows each row's sum by now, and keeps the forward pass's scale
+            return self.operand(self.caster.store("p", weights, scaling, band))
+        return self.weights_of(self.stored_p(weights, scaling, band), weights.dtype)
+
+    def query_gradient(self, exact: torch.Tensor, ds: Stored, k: ProductOperand) -> torch.Tensor:
+        """Returns the scores' gradient times K. `ds` is that gradient's cast, and `exact` may be overwritten.
+
+        For this product alone, cuDNN rounds the scaled gradient to float16 on its way to FP8.
+        """
+        operand, stored = self.operand(ds), ds.quantized
+        if not self.settings.is_cudnn or stored is None or stored.scheme.format.bits > 8:
+            return multiplied(grouped_matmul, operand, k)
+        scale, scheme = stored.scales[0, 0], stored.scheme
+        elements = cast(exact.div_(scale).half(), scheme.format, saturate=scheme.saturate)
+        is_narrow = operand.narrow is not None and k.narrow is not None
+        left = (
+            ProductOperand(elements, narrow=elements.bfloat16())
+            if is_narrow
+            else ProductOperand(elements.float())
+        )
+        return multiplied(grouped_matmul, left, k).mul_(scale)
 
     def weights_of(self, p: Probabilities, dtype: torch.dtype) -> ProductOperand:
         """Returns the probabilities that the stored ones stand for. It may overwrite the stored ones."""
@@ -221,9 +257,10 @@ class Products:
                 return grouped_matmul(self.weights_of(p, dtype).values, v.values.mT)
             if p.maxima is None:
                 return multiplied(grouped_matmul, left, v.viewed(lambda x: x.mT))
-            return multiplied(self._weighted_tiles, left, v, p.maxima)
-        tiles = KeyTiles(tile, first_key, self.settings.promote_every or 0)
-        rescales = None if p.maxima is None else (p.maxima[..., 1:] / p.maxima[..., :-1]).contiguous()
+            return multiplied(partial(self._weighted_tiles, maxima=p.maxima), left, v)
+        tiles = KeyTiles(tile, first_key, self.settings.promote_every or 0, self.settings.is_cudnn)
+        maxima = p.maxima if p.maxima is None or tiles.forwards else p.maxima.flip(-1)  # in the order of work
+        rescales = None if maxima is None else (maxima[..., :-1] / maxima[..., 1:]).contiguous()
         a, b = left.core.contiguous(), v.core.contiguous()
         total = _scaled_back(tiled_product(a, b, program.step, program.grid, tiles, rescales), left, v)
-        return total if p.maxima is None else total.mul_(p.maxima[..., :1])
+        return total if maxima is None else total.mul_(maxima[..., -1:])

@@ -17,7 +17,7 @@ from .arguments import AttentionArguments
 from .casting import Caster
 from .passes import AttentionPass, attention_in_float64
 from .products import Products
-from .settings import BACKWARD, Attention
+from .settings import BACKWARD, WHY_P_CLIPS, Attention
 
 CAUSES = {
     "qk_error": "Q and K",
@@ -61,6 +61,12 @@ class AttentionStats(Displayed):
             errors[name] = relative(norm((after - before)[before.isfinite()]), self._exact_norm)
         return {name: errors[name] for name in CAUSES}
 
+    @cached_property
+    def p_clipped_fraction(self) -> float:
+        """The share of the probabilities that their cast clipped. It takes another pass."""
+        clipped = sum(p.stats.clipped_fraction * p.stats.count for p in self._result.probabilities())
+        return clipped / (math.prod(self._result._arguments.scores_shape) or 1)
+
     def __getattr__(self, name: str) -> float:
         if name not in CAUSES:
             raise AttributeError(f"The statistics of attention have no {name!r}.")
@@ -76,6 +82,8 @@ class AttentionStats(Displayed):
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield "relative error", error_with_decibels(self.rel_error)
         yield from ((f"from {CAUSES[name]}", percent(error)) for name, error in self.causes.items())
+        if self._result.settings.can_clip_p and self.p_clipped_fraction:
+            yield "clipping", f"{percent(self.p_clipped_fraction)} of P is clipped: {WHY_P_CLIPS}"
         yield "largest error", f"{percent(self.max_error)} of the largest entry"
         if self.nonfinite_count:
             entries = counted(self.nonfinite_count, "entry is", "entries are")
@@ -98,7 +106,7 @@ class AttentionResult(Displayed):
         self._products = Products(self._caster, settings.core_programs(gpu), in_bfloat16)
         self.stored_inputs = self._caster.inputs(arguments.q, arguments.k, arguments.v)
         self.accumulator = AttentionPass(arguments, self._products, self.stored_inputs).forward()
-        self.output = self._caster.output(self.accumulator)
+        self.output, _ = self._caster.output(self.accumulator, torch.float32)
         self.values = self.output.reshape(arguments.shape).clone()
 
     @property

@@ -20,9 +20,14 @@ from ..user_function import asks_for
 Cast = SchemeOrFunction | Quantizer
 INPUTS = "q", "k", "v"
 FORWARD, BACKWARD = (*INPUTS, "p", "out"), ("do", "ds", "dqkv")
-SCALES = ("tensor", "head", "token", "qkv")
-TILE = 128
+SCALES = ("tensor", "head", "kv_head", "token", "qkv")
+KERNELS = "flash", "cudnn"
+TILE, CUDNN_TILE = 128, 256
 NO_CAST = get_scheme(FP32)
+WHY_P_CLIPS = (
+    "cuDNN's kernel takes P's scale from the normalised P, but casts P before normalising it. "
+    "'fp8_fixed_p' avoids that"
+)
 
 
 class CorePrograms(NamedTuple):
@@ -41,11 +46,15 @@ class Attention(Displayed):
     Blocks run along each product's reduction: the head's channels for Q and K, and the keys for P and V.
 
     `scales` says what one scale of Q, K and V covers, where their casts have no blocks: the "tensor", a
-    "head", a "token", or all of "qkv" together. `smooth_k` removes K's mean over the keys first.
+    "head", all the heads that share a "kv_head", a "token", or all of "qkv" together. `smooth_k` removes K's
+    mean over the keys first.
 
     P is cast a `tile` of keys at a time, while its row's largest value so far is 1. With `normalize_p` it is
     cast after the division by the row's sum. A tensor core's running sum moves to float32 after every
     `promote_every` keys.
+
+    `kernel` is "flash" for FlashAttention's order of work, or "cudnn" for that of cuDNN's FP8 kernels. Those
+    scale P by the amax that it has once it is normalised, although they cast it before that, and so clip it.
 
     >>> Attention("fp8", v="bf16").v.describe()
     'bf16'
@@ -64,6 +73,7 @@ class Attention(Displayed):
     normalize_p: bool = field(default=False, kw_only=True)
     tile: int = field(default=TILE, kw_only=True)
     promote_every: int | None = field(default=None, kw_only=True)
+    kernel: str = field(default="flash", kw_only=True)
 
     def __init__(
         self,
@@ -82,6 +92,7 @@ class Attention(Displayed):
         normalize_p: bool = False,
         tile: int = TILE,
         promote_every: int | None = None,
+        kernel: str = "flash",
     ) -> None:
         shared = _as_quantizer(inputs)
         given = {"q": q, "k": k, "v": v, "p": p, "out": out, "do": do, "ds": ds, "dqkv": dqkv}
@@ -89,8 +100,10 @@ class Attention(Displayed):
             default = _by_rows(shared) if name in ("p", "ds") else shared
             vars(self)[name] = default if cast is None else _as_quantizer(cast)
         require_choice("scales", scales, SCALES)
+        require_choice("kernel", kernel, KERNELS)
         vars(self).update(
             scales=scales,
+            kernel=kernel,
             smooth_k=checked_flag("smooth_k", smooth_k),
             normalize_p=checked_flag("normalize_p", normalize_p),
             tile=require_integer("tile", tile, 1),
@@ -100,6 +113,8 @@ class Attention(Displayed):
         vars(self).update(promote_every=promote_every)
         self._check_scales()
         self._check_tiles()
+        if self.is_cudnn:
+            self._check_cudnn()
 
     def _check_scales(self) -> None:
         for name, cast in self.casts():
@@ -135,6 +150,22 @@ class Attention(Displayed):
         if (every := self.promote_every) and self.tile % every and every % self.tile:
             raise ValueError(f"promote_every={every} must divide tile={self.tile}, or be a multiple of it.")
 
+    def _check_cudnn(self) -> None:
+        if self.normalize_p:
+            raise ValueError("kernel='cudnn' casts P before it is normalised, so it takes no normalize_p.")
+        ds = self.ds.scheme
+        if isinstance(ds, Custom) or ds.block or ds.hadamard or ds.rounding != "nearest_even":
+            raise ValueError(f"kernel='cudnn' rounds ds to nearest with one scale. It has: {ds.describe()}.")
+
+    @property
+    def is_cudnn(self) -> bool:
+        return self.kernel == "cudnn"
+
+    @property
+    def can_clip_p(self) -> bool:
+        """Whether P is cast before it is normalised, with a scale that is meant for it afterwards."""
+        return self.is_cudnn and has_one_scale(self.p)
+
     def casts(self) -> Iterator[tuple[str, Quantizer]]:
         return ((name, getattr(self, name)) for name in FORWARD + BACKWARD)
 
@@ -160,7 +191,7 @@ class Attention(Displayed):
 
     def scheme_in_a_head(self, tensor: str, scheme: Scheme, rows: int) -> Scheme:
         """Returns the scheme with blocks that stay within each head's matrix, which has this many rows."""
-        if tensor in INPUTS and self.scales in ("head", "token"):
+        if tensor in INPUTS and self.scales in ("head", "kv_head", "token"):
             by_token = (-1, 1) if tensor == "v" else (1, -1)  # V is cast as its transpose
             block = by_token if self.scales == "token" else (-1, -1)
         elif scheme.block:
@@ -208,6 +239,7 @@ class Attention(Displayed):
             text = cast.describe()
             if name in INPUTS and self.scales != "tensor":
                 extent = "for all three" if self.scales == "qkv" else f"per {self.scales}"
+                extent = extent.replace("kv_head", "head of K and V")
                 if "per tensor" in text:
                     text = text.replace("per tensor", extent)
                 else:
@@ -218,6 +250,8 @@ class Attention(Displayed):
         if self.smooth_k:
             yield "k's mean", "removed first"
         yield "p is cast", "after it is normalised" if self.normalize_p else f"in tiles of {self.tile} keys"
+        if self.is_cudnn:
+            yield "kernel", "cuDNN's"
         if self.promote_every:
             yield "promoted", f"every {self.promote_every} keys"
 
@@ -239,19 +273,31 @@ def _by_rows(cast: Quantizer) -> Quantizer:
     return cast
 
 
-def like_transformer_engine(forward: Cast = "fp8", backward: Cast = Scheme("e5m2")) -> Attention:  # noqa: B008
-    """Returns the `Attention` of Transformer Engine's `fp8_dpa`, with one cast for each pass."""
-    return Attention(
-        forward, out=forward, do=backward, ds=backward, dqkv=backward, scales="qkv", normalize_p=True
-    )
+def _like_cudnn(forward: Cast, backward: Cast) -> Attention:
+    gradients: dict[str, Any] = dict.fromkeys(BACKWARD, backward)
+    return Attention(forward, out=forward, **gradients, scales="qkv", tile=CUDNN_TILE, kernel="cudnn")
 
 
+def like_transformer_engine(forward: Quantizer, backward: Quantizer) -> Attention:
+    """Returns what Transformer Engine's `fp8_dpa` runs, under a recipe with these casts for the two passes.
+
+    Under current scaling, the tensors that a kernel never writes out take the previous step's scale, and
+    those that it does write are left in the model's dtype.
+    """
+    attention = _like_cudnn(forward, backward)
+    if forward.has_state:
+        return attention
+    p, ds = (Delayed(cast.format, 1, "most_recent") for cast in (forward, backward))
+    return replace(attention, p=p, ds=ds, out=NO_CAST, dqkv=NO_CAST)
+
+
+FIXED_P_SCALE = 256  # which holds a probability of 1, also after dropout
+FIXED_P = Scheme("e4m3", scale=1 / FIXED_P_SCALE)
 ATTENTIONS = {
-    "fp8_dpa": like_transformer_engine(),
+    "fp8_dpa": _like_cudnn("fp8", Scheme("e5m2")),  # delayed scaling, once it has settled
+    "fp8_fixed_p": replace(_like_cudnn("fp8", Scheme("e5m2")), p=FIXED_P),
     # FlashAttention-3 has FP8 only in its forward pass.
-    "fp8_flash": Attention(
-        "fp8", p=Scheme("e4m3", scale=2.0**-8), out="bf16", do="bf16", ds="bf16", scales="head"
-    ),
+    "fp8_flash": Attention("fp8", p=FIXED_P, out="bf16", do="bf16", ds="bf16", scales="kv_head"),
 }
 AttentionLike = Attention | Cast
 

@@ -11,6 +11,7 @@ from torch import nn
 from transformer_engine.common import recipe
 from watching.twin_trainings import first_amaxes, rows, true_amaxes, watched_twin
 
+import precision_lab as lab
 from precision_lab import kernels
 
 PLAIN = {"bias": False, "device": "cpu"}
@@ -83,3 +84,15 @@ def test_modules(scaling):
     assert w.log.unseen == ["experts.weight1", "dy of mlp.fc1_weight", "x of mlp.fc2_weight"]
     assert w.log.amaxes().shape == (3, 16) and w.log.amaxes().notna().all(axis=None)
     assert w.table().rel_error.min() > 0.01  # the tensors have not been cast already
+
+
+@pytest.mark.parametrize("name", ["linear", "experts", "qk", "mlp"])
+def test_the_other_tools_refuse_these_modules_and_point_to_watch(name):
+    model, x = nn.Sequential(nn.Linear(32, 32), getattr(Model(), name)), torch.randn(32, 32)
+    for call in (
+        lambda: lab.emulate(model, "nvfp4"),
+        lambda: lab.compare(model, [x], ["nvfp4"], lambda y, _: y.sum()),
+        lambda: lab.search(model, [x, x], ["bf16", "nvfp4"], loss_fn=lambda y, _: y.sum()),
+    ):
+        with pytest.raises(lab.Unsupported, match=r"1 is a \w+ of Transformer Engine.* lab\.watch"):
+            call()

@@ -53,7 +53,7 @@ def install_te() -> None:
             sys.exit(
                 "Transformer Engine needs a C++ compiler. On Debian or Ubuntu: apt install g++ python3-dev"
             )
-        print("Installing Transformer Engine. Compiling it takes about 20 minutes on two cores.", flush=True)
+        print("Installing Transformer Engine. Compiling it takes about 15 minutes on two cores.", flush=True)
         headers = ["crt", "cccl"] if cuda.startswith("13") else ["nvcc-cu12", "cccl-cu12"]
         pip_install("setuptools>=70.1", "ninja", *(f"nvidia-cuda-{name}=={cuda}.*" for name in headers))
         jobs = min(os.cpu_count() or 1, 8)  # each takes about 3 GB
@@ -61,7 +61,8 @@ def install_te() -> None:
         os.environ["PATH"] += os.pathsep + str(PYTHON.parent)  # for ninja
         pip_install("--no-build-isolation", TE, environment=settings)
     upgrade_cublas()
-    if subprocess.run([PYTHON, "-c", "import transformer_engine.pytorch"]).returncode:
+    # It finds NCCL only if torch has loaded that first.
+    if subprocess.run([PYTHON, "-c", "import torch, transformer_engine.pytorch"]).returncode:
         sys.exit("Transformer Engine is installed, but does not import, for the reason above.")
 
 

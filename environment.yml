@@ -1,4 +1,4 @@
-# CPU only. For a GPU, use run.py or pip.
+# CPU only. For a GPU, run `python run.py` with any Python 3.11 or newer, conda's too; add --te for Transformer Engine.
 name: precision-lab
 channels:
   - conda-forge

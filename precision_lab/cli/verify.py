@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,8 @@ def add_command(commands: Any) -> argparse.ArgumentParser:
 def run(options: argparse.Namespace) -> int:
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         raise ValueError(f"--json needs a file in a folder that exists, not {options.json}")
+    if options.device == "cuda":
+        print("The first run compiles over a hundred kernels, which takes a few minutes.", file=sys.stderr)
     report = verify(torch.device(options.device), real_kernels=options.device == "cuda")
     print(_text(report))
     if options.json:

@@ -39,7 +39,6 @@ def read_safetensors(path: Path) -> Entries:
     whole = Span(path)
     length = int.from_bytes(whole.part(0, 8).readall(), "little")
     header = json.load(whole.part(8, length).stream())
-    is_for_comfyui = "_quantization_metadata" in (header.get("__metadata__") or {})
 
     def entry(description: dict[str, Any]) -> LazyTensor | Skipped:
         if description["dtype"] not in SAFETENSORS_DTYPES:
@@ -52,7 +51,7 @@ def read_safetensors(path: Path) -> Entries:
             shape,
             dtype,
             lambda: whole.part(8 + length + start, end - start).values(dtype).view(shape),
-            is_for_comfyui=is_for_comfyui,
+            header=header.get("__metadata__"),
         )
 
     return {name: entry(header[name]) for name in names}

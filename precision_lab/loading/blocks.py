@@ -14,6 +14,7 @@ Block = tuple[BlockSide, ...]
 BlockLike = Sequence[int | Sequence[int]]
 
 PER_ROW: Block = (1, -1)
+PER_TENSOR: Block = (-1, -1)
 MOST_FUSED = 4  # projections in one weight
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .blocks import PER_ROW, Block, as_block
+from .blocks import PER_ROW, PER_TENSOR, Block, as_block
 
 FILES = "config.json", "hf_quant_config.json", "params.json"
 SECTIONS = "quantization_config", "compression_config", "quantization"
@@ -18,7 +18,8 @@ class StatedBlock(NamedTuple):
 
     block: Block
     file: str
-    targets: tuple[str, ...] = ()  # modules' names, or "re:" and a pattern
+    targets: tuple[str, ...] = ()  # names of modules or of their classes, or "re:" and a pattern
+    parts: tuple[str, ...] = ()  # what each of those weights needs beside its scales
 
     def applies_to(self, module: str) -> bool:
         patterns = (target.removeprefix("re:") for target in self.targets if target.startswith("re:"))
@@ -31,11 +32,27 @@ class Config:
 
     method: str = ""  # Hugging Face's `quant_method`
     blocks: list[StatedBlock] = field(default_factory=list)
+    groups: list[StatedBlock] = field(default_factory=list)  # those of compressed-tensors
     integer_bits: set[int] = field(default_factory=set)
     fused_rows: dict[str, tuple[int, ...]] = field(default_factory=dict)  # by a module's own name
     has_modelopt_int4: bool = False
     has_transforms: bool = False
+    is_from_transformers: bool = False
     problem: str = ""  # why a file could not be used
+    missing_shard: str = ""  # one that belongs with the file that was opened, and cannot be read
+
+    @property
+    def where_to_look(self) -> str:
+        """The end of a sentence on a part that was not found."""
+        return self.missing_shard and f". It may be in the shard {self.missing_shard}, which cannot be read"
+
+    def calls_for(self, part: str, module: str) -> bool:
+        """Returns whether the module's integer weight cannot be trusted without this part."""
+        if not any(part in group.parts for group in self.groups):
+            return part == "zero_point" and bool(self.missing_shard) and not self.method
+        by_name = [group for group in self.groups if group.applies_to(module)]
+        by_class = [group for group in self.groups if any(name[:1].isupper() for name in group.targets)]
+        return any(part in group.parts for group in by_name or by_class)
 
 
 def _fused_rows(model: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -66,13 +83,17 @@ def _read_groups(section: dict[str, Any], file: str, config: Config) -> None:
                 block = [int(side) for side in block.split("x")]
         elif weights.get("group_size"):
             block = 1, weights["group_size"]
-        elif weights.get("strategy") == "channel":
-            block = PER_ROW
         else:
-            continue
-        targets = tuple(group.get("targets") or ())
-        stated = StatedBlock(as_block(block), file, targets)
-        config.blocks.append(stated)
+            block = PER_ROW if weights.get("strategy") == "channel" else PER_TENSOR
+        is_needed = {
+            "zero_point": weights.get("symmetric") is False,
+            "g_idx": weights.get("actorder") in ("group", "dynamic", True),
+        }
+        parts = tuple(part for part in is_needed if is_needed[part])
+        stated = StatedBlock(as_block(block), file, tuple(group.get("targets") or ()), parts)
+        config.groups.append(stated)
+        if block != PER_TENSOR:  # one scale speaks for itself, and a fused weight may have several
+            config.blocks.append(stated)
         stated.applies_to("")  # a pattern that does not compile fails here, and not at a tensor
 
 
@@ -102,6 +123,7 @@ def _stated_blocks(section: dict[str, Any]) -> Iterator[Any]:
 
 def _read_model(model: dict[str, Any], file: str, config: Config) -> None:
     config.fused_rows |= _fused_rows(model)
+    config.is_from_transformers |= "architectures" in model
     for section in (model[key] for key in SECTIONS if isinstance(model.get(key), dict)):
         config.method = config.method or section.get("quant_method") or ""
         config.has_transforms |= bool(section.get("transform_config"))

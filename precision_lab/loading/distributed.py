@@ -2,22 +2,31 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from .blocks import Shape
 from .entries import LazyTensor, Skipped, Unreadable, reading
+from .folders import require_shard
+from .pickles import Inert
 from .span import Span
 from .torch_file import read_pickled
+
+DIFFERS = "differs between ranks. Load one rank's index, such as __0.metadata"
 
 
 class Chunk(NamedTuple):
     """The part of a tensor that one rank saved."""
 
-    offsets: list[int]  # in the whole tensor
     path: Path
     span: Span
+
+
+Copies = dict[Shape, list[Chunk]]  # by their offsets in the whole tensor, where several ranks may save one
 
 
 def _parse(chunk: Chunk) -> Any:
@@ -25,44 +34,66 @@ def _parse(chunk: Chunk) -> Any:
         return read_pickled(chunk.span)
 
 
-def _assembled(shape: tuple[int, ...], chunks: list[Chunk], stored: int) -> LazyTensor | Skipped:
+def _bytes_of(x: torch.Tensor) -> torch.Tensor:
+    return x.flatten().contiguous().view(torch.uint8)
+
+
+def _agreed(name: str, copies: list[Chunk]) -> torch.Tensor:
+    """Returns the values that every copy holds. Ranks that save on their own may each hold other values."""
+    x: torch.Tensor = _parse(copies[0]).read()
+    if not all(torch.equal(_bytes_of(x), _bytes_of(_parse(other).read())) for other in copies[1:]):
+        raise Unreadable(f"{name} {DIFFERS}.")
+    return x
+
+
+def _assembled(name: str, shape: Shape, chunks: Copies, stored: int) -> LazyTensor | Skipped:
     """Returns the whole tensor that the chunks make up. `stored` is the number of values that they hold."""
-    first = _parse(chunks[0]) if chunks else None
+    if stored < math.prod(shape):
+        return Skipped(f"incomplete: the files hold {stored:,} of its {math.prod(shape):,} values")
+    copies = next(iter(chunks.values()), [])
+    first = _parse(copies[0]) if copies else None
     if not isinstance(first, LazyTensor):
         return Skipped("not stored as dense chunks")
     if first.shape == shape:
-        return first
+        return replace(first, read=partial(_agreed, name, copies)) if copies[1:] else first
 
     def read() -> torch.Tensor:
         whole = torch.zeros(shape, dtype=first.dtype)
-        for chunk in chunks:
-            entry = _parse(chunk)
-            region = tuple(slice(at, at + n) for at, n in zip(chunk.offsets, entry.shape, strict=True))
-            whole[region] = entry.read()
+        for offsets, copies in chunks.items():
+            x = _agreed(name, copies)
+            whole[tuple(slice(at, at + n) for at, n in zip(offsets, x.shape, strict=True))] = x
         return whole
 
-    gaps = f"only {stored:,} values are stored; the rest read as 0" if stored < math.prod(shape) else ""
-    return LazyTensor(shape, first.dtype, read, gaps or first.note)
+    return LazyTensor(shape, first.dtype, read, first.note)
 
 
-def read_distributed(metadata: Path) -> dict[str, Any]:
-    """Returns the checkpoint's tensors and other objects by name, given the path of its .metadata file."""
-    index = read_pickled(Span(metadata)).state
-    chunks: dict[str, list[Chunk]] = defaultdict(list)
-    for item, location in index["storage_data"].items():
-        path, offsets = metadata.parent / location.state["relative_path"], item.state.get("offset")
-        if not path.is_file():
-            raise Unreadable(f"The shard {path} is missing. Copy every rank's files into the folder.")
-        if transforms := location.state.get("transform_descriptors"):
-            raise Unreadable(f"{path} was written through {transforms}. Save it without extensions.")
-        with reading(path):
-            span = Span(path).part(location.state["offset"], location.state["length"])
-        chunks[item.state["fqn"]].append(Chunk(offsets.args[0] if offsets else [], path, span))
-    tree = {}
-    for name, description in index["state_dict_metadata"].items():
-        if description.name.endswith("BytesStorageMetadata"):
-            tree[name] = _parse(chunks[name][0])
-        else:
-            stored = sum(math.prod(chunk.state["sizes"].args[0]) for chunk in description.state["chunks"])
-            tree[name] = _assembled(tuple(description.state["size"].args[0]), chunks[name], stored)
+def _size(pickled: Inert | None) -> Shape:
+    return tuple(pickled.args[0]) if pickled else ()
+
+
+def read_distributed(indices: list[Path]) -> dict[str, Any]:
+    """Returns the checkpoint's tensors and other objects by name, given its index or its ranks' indices."""
+    chunks: dict[str, Copies] = defaultdict(lambda: defaultdict(list))
+    counts: dict[str, dict[Shape, int]] = defaultdict(dict)  # of the values in each chunk
+    shapes: dict[str, Shape] = {}
+    for metadata in indices:
+        with reading(metadata):
+            index = read_pickled(Span(metadata)).state
+        for name, description in index["state_dict_metadata"].items():
+            if description.name.endswith("TensorStorageMetadata"):
+                shapes[name] = _size(description.state["size"])
+                for chunk in (each.state for each in description.state["chunks"]):
+                    counts[name][_size(chunk["offsets"])] = math.prod(_size(chunk["sizes"]))
+        for item, location in index["storage_data"].items():
+            path = require_shard(metadata.parent / location.state["relative_path"])
+            if transforms := location.state.get("transform_descriptors"):
+                raise Unreadable(f"{path} was written through {transforms}. Save it without extensions.")
+            with reading(path):
+                span = Span(path).part(location.state["offset"], location.state["length"])
+            chunks[item.state["fqn"]][_size(item.state.get("offset"))].append(Chunk(path, span))
+    tree = {name: _assembled(name, shapes[name], chunks[name], sum(counts[name].values())) for name in shapes}
+    for name in (name for name in chunks if name not in shapes):  # pickled objects, such as an _extra_state
+        first, *others = chunks[name][()]
+        is_agreed = all(other.span.stream().read() == first.span.stream().read() for other in others)
+        tree[name] = _parse(first) if is_agreed else Skipped(f"an object that {DIFFERS}")
     return tree

@@ -40,7 +40,7 @@ class LazyTensor:
     strides: tuple[int, ...] = ()
     encoding: Encoding | None = None
     is_part: bool = False  # whether it belongs to a quantised weight, as scales do
-    is_for_comfyui: bool = False  # whether the header of its file marks it as ComfyUI's
+    header: Mapping[str, str] | None = None  # the metadata of its safetensors file
 
     @property
     def size(self) -> int:

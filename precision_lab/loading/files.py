@@ -1,5 +1,6 @@
 """From a path to its entries: which reader each file needs."""
 
+import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,15 @@ import torch
 from .arrays import read_npy, read_npz, read_safetensors
 from .distributed import read_distributed
 from .entries import Entries, LazyTensor, Unreadable, flatten, reading
-from .folders import chosen_files, require_shard, weight_map
+from .folders import RANK_METADATA, RANK_SHARD, chosen_files, other_shards, require_shard, weight_map
 from .span import Span
 from .torch_file import is_archived_pickle, read_pickled
 
 
 def _read_files(paths: list[Path]) -> Entries:
     """Returns the entries of all the files. If any names overlap, each gets its file's name as a prefix."""
+    if re.fullmatch(RANK_METADATA, paths[0].name):
+        return _read_file(*paths)
     files = {path.name: _read_file(path) for path in paths}
     merged = {name: entry for entries in files.values() for name, entry in entries.items()}
     return merged if len(merged) == sum(map(len, files.values())) else flatten(files)
@@ -35,7 +38,7 @@ def _read_shards(path: Path) -> Entries:
     return everything | {name: shards[shard][name] for name, shard in shard_of.items()}
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path, *other_ranks: Path) -> Any:
     """Returns the file's contents, with lazy tensors in them.
 
     The reader is chosen mostly by the first bytes, because suffixes such as .bin and .ckpt say little.
@@ -46,8 +49,14 @@ def _parse(path: Path) -> Any:
         raise Unreadable(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
     if path.suffix == ".distcp":
         raise Unreadable(f"{path} is one rank's part of a distributed checkpoint. Pass its folder.")
-    if path.name == ".metadata":
-        return read_distributed(path)
+    if re.fullmatch(RANK_SHARD, path.name):
+        raise Unreadable(
+            f"{path} holds one rank's pieces of tensors, and no file records the tensors' whole shapes or "
+            "the number of ranks. Save with enable_consolidation=True, or join the files in a new folder "
+            "with torch.distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files."
+        )
+    if path.name.endswith(".metadata"):
+        return read_distributed([path, *other_ranks])
     if path.suffix.lower() == ".json":
         return _read_shards(path)
     if head.startswith(b"\x93NUMPY"):
@@ -70,7 +79,7 @@ def _size_and_time(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _read_file(path: Path) -> Entries:
+def _read_file(path: Path, *other_ranks: Path) -> Entries:
     """Returns the file's entries. Reading one raises `Unreadable` if the file has changed since."""
     stamp = _size_and_time(path)
 
@@ -84,10 +93,21 @@ def _read_file(path: Path) -> Entries:
         return replace(entry, read=read)
 
     with reading(path):
-        entries = flatten(_parse(path), path.stem)
+        entries = flatten(_parse(path, *other_ranks), path.stem)
     return {
         name: guarded(entry) if isinstance(entry, LazyTensor) else entry for name, entry in entries.items()
     }
+
+
+def read_other_shards(path: Path) -> tuple[Entries, str]:
+    """Returns the entries of the shards that belong with a file, and the name of one that cannot be read."""
+    entries, missing = Entries(), ""
+    for shard in other_shards(path):
+        try:
+            entries |= _read_file(shard)
+        except (OSError, Unreadable):
+            missing = shard.name
+    return entries, missing
 
 
 def read_path(path: Path) -> Entries:

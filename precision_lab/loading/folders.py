@@ -2,19 +2,24 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from .entries import Unreadable, reading
 
+RANK_METADATA = r"__\d+\.metadata"  # each rank writes its own under use_collectives=False
+INDEX_FILE = r"[^.].*\.index(\.\w+)?\.json"
 # The first pattern that matches gives the files, since a model is often there in two formats.
 PREFERRED = (
     r"\.metadata",
+    RANK_METADATA,
     r"[^.].*\.safetensors\.index(\.\w+)?\.json",
     r"[^.].*\.safetensors",
-    r"[^.].*\.index(\.\w+)?\.json",
+    INDEX_FILE,
     r"pytorch_model.*\.bin",
     r"[^.].*\.(pt|pth|bin|ckpt|npy|npz)",
 )
+RANK_SHARD = r"shard-\d+-model-\d+-of-\d+\.safetensors"  # from HuggingFaceStorageWriter
 TENSOR_FILE = r"[^.].*\.(safetensors|pt|pth|bin|ckpt|npy|npz)"
 MODEL_FILE = r"((diffusion_)?pytorch_model|model|consolidated)\b.*"
 ADAPTER_FILE = r"(pytorch_)?(adapter|lora)[_.].*"
@@ -43,18 +48,33 @@ def require_shard(path: Path) -> Path:
     return path
 
 
-def _require_complete(paths: list[Path]) -> None:
-    """Raises `Unreadable` if names such as model-00001-of-00003 show that a shard is missing."""
-    series = set()
-    for path in paths:
-        if parts := re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.\w+)", path.name):
-            prefix, digits, suffix, count = parts.groups()
-            series.add((prefix, len(digits), suffix, int(count)))
-    for prefix, width, suffix, total in sorted(series):
-        counts_from_zero = paths[0].with_name(prefix + "0".zfill(width) + suffix).exists()
-        first = 0 if counts_from_zero else 1
-        for number in range(first, first + total):
-            require_shard(paths[0].with_name(prefix + str(number).zfill(width) + suffix))
+def _series(path: Path) -> list[Path]:
+    """Returns all the shards that a name such as model-00001-of-00003 implies, or else only the file."""
+    parts = re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.\w+)", path.name)
+    if not parts:
+        return [path]
+    prefix, digits, suffix, count = parts.groups()
+    shards = [path.with_name(f"{prefix}{n:0{len(digits)}}{suffix}") for n in range(int(count) + 1)]
+    return shards[:-1] if shards[0].exists() else shards[1:]
+
+
+def other_shards(path: Path) -> list[Path]:
+    """Returns the files that belong with this one, by an index in its folder or by its name."""
+    shards = set(_series(path))
+    for index in _matching(INDEX_FILE, list(path.parent.glob("*.json"))):
+        with suppress(Unreadable):
+            listed = {path.parent / shard for shard in set(weight_map(index).values())}
+            shards |= listed if path in listed else set()
+    return sorted(shards - {path})
+
+
+def _require_finished(files: list[Path]) -> None:
+    """Raises `Unreadable` if a distributed save lacks its index, or the index of one of its ranks."""
+    for data in _matching(r".*\.distcp", files):
+        whole, own = data.with_name(".metadata"), data.with_name(data.name.rpartition("_")[0] + ".metadata")
+        if not whole.exists() and not own.exists():
+            missing = own if _matching(RANK_METADATA, files) else whole
+            raise Unreadable(f"{missing} is missing: the save did not finish, or a copy left it out.")
 
 
 def weight_map(index: Path) -> dict[str, str]:
@@ -75,13 +95,10 @@ def _with_shards(chosen: list[Path]) -> set[str]:
 def chosen_files(folder: Path) -> list[Path]:
     """Returns the files to read: the model in one format, and any adapter beside it."""
     files = _files(folder)
-    if _matching(r".*\.distcp", files) and folder / ".metadata" not in files:
-        raise Unreadable(
-            f"{folder / '.metadata'} is missing: the save did not finish, or a copy left it out."
-        )
+    _require_finished(files)
     adapters = _matching(ADAPTER_FILE, files)
     chosen = _preferred([file for file in files if file not in adapters])
-    if not _matching(rf"{MODEL_FILE}|\.metadata|.*\.json", chosen):
+    if not _matching(rf"{MODEL_FILE}|.*\.metadata|.*\.json", chosen):
         # A head or a projector in a preferred format must not hide the model.
         chosen = _preferred(_matching(MODEL_FILE, files)) + chosen
     if adapters:
@@ -92,7 +109,10 @@ def chosen_files(folder: Path) -> list[Path]:
         folders = ", ".join(sorted(path.name for path in folder.iterdir() if path.is_dir())[:8])
         advice = f" Try a folder in it: {folders}." if folders else ""
         raise Unreadable(f"{folder} holds no tensor file.{advice}")
-    _require_complete(chosen)
+    checked: set[Path] = set()
+    for file in chosen:
+        if file not in checked and not re.fullmatch(RANK_SHARD, file.name):
+            checked.update(map(require_shard, _series(file)))
     return chosen
 
 

@@ -1,18 +1,21 @@
 """Recognises quantised weights by the names, dtypes and shapes of the tensors that store them."""
 
+import json
 import math
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..common.display import dtype_name, listed
-from ..formats import FORMATS
+from ..formats import FORMATS, get_format
 from .block_choice import BlockChooser
-from .blocks import Block, along_last_axis, block_name
+from .blocks import Block, Shape, along_last_axis, block_name, fitted, grid_of
 from .entries import Encoding, Entries, LazyTensor, Skipped, Undecoded
 from .packing import SIGNED_NIBBLES, float_codes, offset_codes, transposed, unpacked, widened
 from .scales import InPlace, by_column, combined, scale_values
+from .tiles import in_row_order, untiled
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 EXPONENTS = torch.uint8, torch.float8_e8m0fnu
@@ -26,6 +29,11 @@ SCALE_SUFFIXES = "_scale_inv", "_scale", "_weight_scale"
 SCALE_SIBLINGS = "scale_weight", "scale", "qscale_weight"
 # Other writers pack narrower codes into int8, so the dtype alone does not tell what a byte holds.
 INT8_METHODS = "", "compressed-tensors", "modelopt", "w8a8_int8"
+# The tensor classes of torchao whose codes are in no kernel's own order.
+TORCHAO_CLASSES = "Float8Tensor", "Int8Tensor", "IntxUnpackedToInt8Tensor", "MXTensor", "NVFP4Tensor"
+TORCHAO_CODES = re.compile(r"(.*\.)_(\w+)_qdata")
+WEIGHT_NAME = re.compile(r"(?!.*scale_weight).*(weight\d*|_proj)")
+NO_SCALE = "quantised, and its scale is missing"
 PACKED_NAMES = {
     "qweight": "GPTQ or AWQ",
     "q_weight": "ExLlama",
@@ -65,7 +73,10 @@ class StoredWeight:
         self.parts: list[str] = []
         is_blocks = self.stored.dtype == torch.uint8 and self.stored.shape[-1:] == (MX_BLOCK // 2,)
         self._is_gpt_oss = is_blocks and stored_name.endswith(("_blocks", ".blocks"))
+        self._is_torchao = bool(TORCHAO_CODES.fullmatch(stored_name))
         self.name = self._wide_name()
+        # The names of its parts begin with the stem.
+        self._stem = stored_name.removesuffix("_qdata") if self._is_torchao else self.name
         module, dot, _ = self.name.rpartition(".")
         self._module = module + dot
         self._scale_name = next((name for name in self._possible_scale_names() if name in entries), "")
@@ -74,6 +85,8 @@ class StoredWeight:
         """Returns the name that the weight has in an unquantised model."""
         if self._is_gpt_oss:
             return self.stored_name[: -len("_blocks")]
+        if self._is_torchao:
+            return TORCHAO_CODES.sub(r"\1\2", self.stored_name)
         if self.stored_name.endswith("weight_packed"):
             return self.stored_name.removesuffix("_packed")
         return self.stored_name
@@ -81,7 +94,7 @@ class StoredWeight:
     def _possible_scale_names(self) -> list[str]:
         if self._is_gpt_oss:
             return [self.stored_name.removesuffix("blocks") + "scales"]
-        names = [self.name + suffix for suffix in SCALE_SUFFIXES]
+        names = [self._stem + suffix for suffix in SCALE_SUFFIXES]
         if self.name.endswith("weight"):
             names += [self.name.removesuffix("weight") + sibling for sibling in SCALE_SIBLINGS]
         return names
@@ -110,12 +123,20 @@ class StoredWeight:
         if scales := self._take_part(self._scale_name):
             return self._dequantized(scales)
         if self._is_named_as_packed or stored.dtype == FP4_PAIRS:
-            raise Undecoded("packed, with no scale beside it. If this is one shard, pass its folder")
+            raise Undecoded(NO_SCALE + self._config.where_to_look)
         if stored.dtype in FP8:
             return replace(stored, note=stored.note or "as stored: no scale was found beside it")
         if len(stored.shape) > 1 or "weight" in self.name.rpartition(".")[2]:
             return replace(stored, note=stored.note or "as stored: integers, with no known scale beside them")
         return stored
+
+    def _require_parts(self) -> None:
+        """Raises `Undecoded` if an integer weight may have lost its zero points or its column order."""
+        for part in "zero_point", "g_idx":
+            if f"{self._stem}_{part}" not in self._entries and self._config.calls_for(
+                part, self._module[:-1]
+            ):
+                raise Undecoded(f"stored without the {part} that it may need{self._config.where_to_look}")
 
     def _refuse_other_layouts(self) -> None:
         own_name = self.name.removeprefix(self._module)
@@ -157,6 +178,32 @@ class StoredWeight:
             f"({method or 'no config.json names its method'})"
         )
 
+    def _torchao_parts(self, scales: LazyTensor) -> tuple[Elements, LazyTensor]:
+        """Returns the values and the scales in row order, as the header of torchao's file describes them."""
+        stored = self.stored
+        described = json.loads((stored.header or {}).get(self.name, "{}"))
+        kind, settings = described.get("_type", "a class that no header names"), described.get("_data", {})
+        # FP6 has a plain string for its dtype, and takes a whole byte.
+        if kind not in TORCHAO_CLASSES or isinstance(settings.get("elem_dtype"), str):
+            raise Undecoded(f"stored by torchao as {kind}, in a layout that is not decoded")
+        for part in described["_tensor_data_names"]:
+            if self._take_part(f"{self._stem}_{part}") is None:
+                raise Undecoded(f"stored without its {part}{self._config.where_to_look}")
+        self.parts.remove(self.stored_name)
+        if stored.dtype == torch.int8:
+            format = settings.get("target_dtype", {}).get("_data", "int8")
+            elements = Elements(widened(stored), format, int(format.removeprefix("int")))
+        elif stored.dtype in FP8:
+            elements = Elements(widened(stored), dtype_name(stored.dtype), 8)
+        else:
+            values = unpacked(stored, float_codes(FORMATS["e2m1"]), 2 * stored.shape[-1])
+            elements = Elements(values, "MXFP4" if kind == "MXTensor" else "NVFP4", 4)
+        sides, shape = settings["block_size"], elements.values.shape
+        block = tuple(sides) if isinstance(sides, list) else along_last_axis(sides, len(shape))
+        if settings.get("is_swizzled_scales"):
+            scales = untiled(scales, grid_of(block, shape))
+        return elements._replace(block=fitted(block, shape, scales.shape)), scales
+
     def _packed_integers(self, stored: LazyTensor) -> Elements:
         sizes = self._take_part(f"{self.name}_shape")
         if sizes is None or sizes.shape != (len(stored.shape),) or len(stored.shape) < 2:
@@ -191,24 +238,49 @@ class StoredWeight:
 
     # The scales and zero points
 
+    def _in_row_order(self, scales: LazyTensor) -> LazyTensor:
+        """Returns the scales, with any tiles and padding of an MX or NVFP4 matrix undone."""
+        stored, is_mx = self.stored, scales.dtype in EXPONENTS
+        if (
+            not len(stored.shape) == len(scales.shape) == 2
+            or not stored.dtype.itemsize == scales.dtype.itemsize == 1
+        ):
+            return scales
+        format = get_format(stored.dtype) if stored.dtype in FP8 else FORMATS["e2m1"]
+        rows, length = stored.shape[0], stored.shape[1] * 8 // format.bits
+        stated = {each.block for each in self._config.blocks}
+        width = 32 if is_mx or length == 32 * scales.shape[1] or stated == {(1, 32)} else 16
+        # Of the known writers, only ModelOpt tiles scales without saying so, and never those of transformers.
+        is_modelopt = f"{self._scale_name}_2" in self._entries
+        if length % width or (not is_modelopt and scales.shape != (rows, length // width)):
+            return scales
+        refusal = (
+            f"{self.name} is ambiguous: its block scales may be in rows or in cuBLAS's tiles, and their "
+            "values fit both alike, as random ones do. Read its parts with dequantize=False."
+        )
+        is_in_doubt = is_modelopt and not self._config.is_from_transformers
+        grid = rows, length // width
+        return in_row_order(scales, grid, stored, float_codes(format), refusal if is_in_doubt else "")
+
     def _factors(self, scales: LazyTensor, format: str) -> LazyTensor:
         """Returns the blocks' scales, combined with the whole tensor's scale if there is one."""
         factors = scale_values(scales)
         operation: InPlace
+        name = f"{self._stem}_per_tensor_scale" if self._is_torchao else f"{self._scale_name}_2"
         if divisor := self._take_part(f"{self.name}_global_scale"):  # compressed-tensors
             operation, tensor_scale = torch.Tensor.div_, divisor
         # ModelOpt's W4A8 has a second scale too, but only for the FP8 that its kernel converts to.
-        elif format != "int4" and (multiplier := self._take_part(f"{self._scale_name}_2")):
+        elif format != "int4" and (multiplier := self._take_part(name)):
             operation, tensor_scale = torch.Tensor.mul_, multiplier
-        elif format == "NVFP4":
-            raise Undecoded("NVFP4 without its tensor's scale. If this is one shard, pass its folder")
+        elif format == "NVFP4" and not self._is_torchao:  # which may do without
+            raise Undecoded(f"NVFP4 without its tensor's scale{self._config.where_to_look}")
         else:
             return factors
         block, _ = self._chooser.choose(self.name, scales.shape, tensor_scale.shape)
         return combined(operation, factors, widened(tensor_scale), block)
 
     def _zero_points(self, scales: LazyTensor, bits: int) -> LazyTensor | None:
-        if (zeros := self._take_part(f"{self.name}_zero_point")) is None:
+        if (zeros := self._take_part(f"{self._stem}_zero_point")) is None:
             return None
         if zeros.dtype == self.stored.dtype == torch.int32 and len(zeros.shape) == len(scales.shape) > 1:
             *stack, rows, groups = scales.shape
@@ -221,6 +293,8 @@ class StoredWeight:
     def _scaled(self, elements: Elements, scales: LazyTensor) -> tuple[LazyTensor, str]:
         """Returns the weight with its scales and zero points applied, and its block in words."""
         values, format, bits, block = elements
+        if format.startswith("int"):
+            self._require_parts()
         source = ""
         if block is None:
             may_fuse = not self._scale_name.endswith("_inv")  # DeepSeek's name is only ever for blocks
@@ -247,12 +321,10 @@ class StoredWeight:
 
     def _dequantized(self, scales: LazyTensor) -> LazyTensor:
         stored = self.stored
-        is_for_comfyui = stored.is_for_comfyui or f"{self._module}comfy_quant" in self._entries
-        if is_for_comfyui and scales.dtype.itemsize == 1:
-            # Its names and shapes are ModelOpt's, so reading it in the same way would pair the wrong scales.
-            raise Undecoded(
-                "stored for ComfyUI, whose block scales may be in cuBLAS's tiles, which are not decoded"
-            )
+        is_for_comfyui = "_quantization_metadata" in (stored.header or {})
+        if scales.dtype.itemsize == 1 and (is_for_comfyui or f"{self._module}comfy_quant" in self._entries):
+            # Its names and shapes are ModelOpt's, but its order of codes need not be.
+            raise Undecoded("stored for ComfyUI, whose order of codes and block scales is not decoded")
         # transformers keeps the experts of gpt-oss and Llama 4 as (expert, input, output).
         is_transposed = self._is_gpt_oss and self.stored_name.endswith("_blocks")
         if self._is_gpt_oss:
@@ -264,7 +336,11 @@ class StoredWeight:
             )
         elif _is_packed_down_rows(stored, scales):
             stored, scales, is_transposed = transposed(stored), transposed(scales), True
-        elements = self._elements(stored, scales)
+        if self._is_torchao:
+            elements, scales = self._torchao_parts(scales)
+        else:
+            scales = self._in_row_order(scales)
+            elements = self._elements(stored, scales)
         weight, block_text = self._scaled(elements, scales)
         parts = listed([part.removeprefix(self._module) for part in self.parts])
         notes = [f"dequantised from {elements.format} with {parts}, per {block_text}", *self._cautions()]
@@ -279,8 +355,11 @@ class StoredWeight:
     def _cautions(self) -> list[str]:
         """Returns the reasons why this may not be the matrix that the layer had before it was quantised."""
         cautions = []
-        if f"{self._module}pre_quant_scale" in self._entries:
-            cautions.append("it expects inputs that are multiplied by pre_quant_scale")
+        for factors in f"{self._module}pre_quant_scale", f"{self._stem}_act_pre_scale":
+            if factors in self._entries:
+                cautions.append(
+                    f"it expects inputs that are multiplied by {factors.removeprefix(self._module)}"
+                )
         if any(
             f"{self._module}{owner}svdquant_lora_a" in self._entries for owner in ("", "weight_quantizer._")
         ):
@@ -290,6 +369,10 @@ class StoredWeight:
         return cautions
 
 
+def is_fp8_weight(name: str, shape: Shape, dtype: torch.dtype) -> bool:
+    return dtype in FP8 and len(shape) > 1 and bool(WEIGHT_NAME.fullmatch(name))
+
+
 def _is_packed_down_rows(stored: LazyTensor, scales: LazyTensor) -> bool:
     """Returns whether this is a stack of FP4 experts whose codes and blocks run along its middle axis."""
     is_stack = len(stored.shape) == len(scales.shape) == 3
@@ -297,9 +380,14 @@ def _is_packed_down_rows(stored: LazyTensor, scales: LazyTensor) -> bool:
     return is_stack and is_fp4 and stored.shape[2] == scales.shape[2] and stored.shape[1] != scales.shape[1]
 
 
-def decoded(entries: Entries, chooser: BlockChooser) -> Entries:
-    """Returns the entries, with each quantised weight dequantised under the name it has in a wide model."""
-    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, LazyTensor)}
+def decoded(entries: Entries, chooser: BlockChooser, other_shards: Entries) -> Entries:
+    """Returns the entries, with each quantised weight dequantised under the name it has in a wide model.
+
+    A weight's parts may lie in `other_shards`.
+    """
+    tensors = {
+        name: entry for name, entry in (other_shards | entries).items() if isinstance(entry, LazyTensor)
+    }
     result: Entries = {}
     owners: dict[str, str] = {}
     for name, entry in entries.items():
@@ -313,7 +401,14 @@ def decoded(entries: Entries, chooser: BlockChooser) -> Entries:
                 name = weight.name
             owners |= dict.fromkeys(weight.parts, name)
         result[name] = entry
+    # FP8 with no scale may be a plain cast, unless the checkpoint is known to be scaled or partial.
+    config = chooser.config
+    if owners or config.method or config.blocks or config.missing_shard:
+        for name, entry in result.items():
+            if isinstance(entry, LazyTensor) and is_fp8_weight(name, entry.shape, entry.dtype):
+                result[name] = Skipped(NO_SCALE + config.where_to_look)
     for part, owner in owners.items():
-        result[part] = replace(tensors[part], note=f"a part of {owner}, as stored", is_part=True)
+        if part in entries:
+            result[part] = replace(tensors[part], note=f"a part of {owner}, as stored", is_part=True)
     chooser.require_all_used()
     return result

@@ -11,7 +11,7 @@ import torch
 from .block_choice import BlockArgument, BlockChooser
 from .config import Config, read_config
 from .entries import flatten
-from .files import read_path
+from .files import read_other_shards, read_path
 from .folders import unread_files
 from .layouts import decoded
 from .tensors import Tensors
@@ -33,7 +33,8 @@ def load(path: str | os.PathLike[str], block: BlockArgument = None, dequantize: 
     entries, is_folder = read_path(full_path), full_path.is_dir()
     if dequantize:
         config = read_config(full_path if is_folder else full_path.parent)
-        entries = decoded(entries, BlockChooser(config, block))
+        other_shards, config.missing_shard = ({}, "") if is_folder else read_other_shards(full_path)
+        entries = decoded(entries, BlockChooser(config, block), other_shards)
     tensors = Tensors(entries, source, unread_files(full_path) if is_folder else ())
     if not tensors:
         reasons = "".join(f" {name} is {reason}." for name, reason in islice(tensors.skipped.items(), 3))
@@ -52,7 +53,7 @@ def as_tensors(checkpoint: Checkpoint, label: str) -> Tensors:
         raise TypeError(f"A checkpoint is a path or a state dict, such as model.state_dict(), not {kind}.")
     if any(isinstance(x, torch.Tensor) and x.is_meta for x in checkpoint.values()):
         raise ValueError("The state dict is on the meta device, so it holds no values to check.")
-    entries = decoded(flatten(checkpoint), BlockChooser(Config(), None))
+    entries = decoded(flatten(checkpoint), BlockChooser(Config(), None), {})
     tensors = Tensors(entries, label)
     if not tensors:
         raise ValueError("The state dict holds no tensor.")

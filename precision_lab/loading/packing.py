@@ -49,7 +49,7 @@ def _codes(data: torch.Tensor, bits: int) -> torch.Tensor:
     return torch.stack(codes, -1).flatten(-2)
 
 
-def _unpack(stored: torch.Tensor, values: CodeValues) -> torch.Tensor:
+def unpack(stored: torch.Tensor, values: CodeValues) -> torch.Tensor:
     data = stored.cpu().contiguous().view(-1).view(torch.uint8).view(*stored.shape[:-1], -1)
     table, bits = torch.tensor(values, dtype=torch.float32), int(math.log2(len(values)))
     if bits == 4:  # one look-up gives both values of a byte
@@ -61,7 +61,7 @@ def _unpack(stored: torch.Tensor, values: CodeValues) -> torch.Tensor:
 def unpacked(stored: LazyTensor, values: CodeValues, length: int) -> LazyTensor:
     """Returns the values of the first `length` codes that are packed along the last axis."""
     shape = (*stored.shape[:-1], length)
-    return LazyTensor(shape, torch.float32, lambda: _unpack(stored.read(), values)[..., :length].contiguous())
+    return LazyTensor(shape, torch.float32, lambda: unpack(stored.read(), values)[..., :length].contiguous())
 
 
 def widened(stored: LazyTensor) -> LazyTensor:
@@ -70,7 +70,7 @@ def widened(stored: LazyTensor) -> LazyTensor:
     def read() -> torch.Tensor:
         x = stored.read().cpu()
         if x.dtype.is_floating_point and x.dtype.itemsize == 1 and x.dtype != torch.float8_e8m0fnu:
-            return _unpack(x, float_codes(get_format(x.dtype))).view(x.shape)
+            return unpack(x, float_codes(get_format(x.dtype))).view(x.shape)
         return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     return LazyTensor(stored.shape, torch.float32, read)

@@ -8,6 +8,7 @@ import os
 import pickle
 import pstats
 import random
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -23,6 +24,7 @@ import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.checkpoint._consolidate_hf_safetensors import consolidate_safetensors_files
 
 import precision_lab as lab
 
@@ -130,13 +132,18 @@ def test_distributed_metadata_runs_no_code(tmp_path):
 
 
 TWO_RANKS = """
-import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import io, os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 child = os.fork()
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=int(not child), world_size=2)
 x, mesh = torch.arange(35.0).view(5, 7), init_device_mesh("cpu", (2,))
 tensors = {name: distribute_tensor(x, mesh, [Shard(axis)]) for axis, name in enumerate(["rows", "columns"])}
 dcp.save(tensors, checkpoint_id=sys.argv[1])
+own = {"whole": x, "rank": torch.tensor(dist.get_rank()), "state": io.BytesIO(b"a"), "seed": dist.get_rank()}
+dcp.save(tensors | own, checkpoint_id=f"{sys.argv[1]}/apart", use_collectives=False)
+for name in "pieces", "consolidated":
+    options = {"save_distributed": True, "enable_consolidation": name == "consolidated"}
+    dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(f"{sys.argv[1]}/{name}", **options))
 if child:
     torch.save(tensors, f"{sys.argv[1]}/rank0.pt")
     os.wait()
@@ -144,10 +151,52 @@ os._exit(0)
 """
 
 
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("forks its second rank")
+    folder = tmp_path_factory.mktemp("ranks")
+    subprocess.run([sys.executable, "-c", TWO_RANKS, folder], check=True, timeout=120)
+    return folder
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="forks its second rank")
-def test_chunks_from_two_ranks_are_joined(tmp_path):
-    subprocess.run([sys.executable, "-c", TWO_RANKS, tmp_path], check=True, timeout=120)
+def test_ranks_that_saved_without_collectives_are_joined(two_ranks, tmp_path):
+    shutil.copytree(two_ranks / "apart", tmp_path, dirs_exist_ok=True)
+    loaded, x = lab.load(tmp_path), torch.arange(35.0).view(5, 7)
+    assert all(torch.equal(loaded[name], x) for name in ("rows", "columns", "whole"))
+    assert loaded["state"].tolist() == [97]
+    for name in "rank", "seed":
+        with pytest.raises(ValueError, match="differs between ranks"):
+            loaded[name]
+    second = lab.load(tmp_path / "__1.metadata")
+    assert second["rank"] == 1 and "14 of its 35 values" in second.skipped["rows"]
+    (tmp_path / "__1.metadata").unlink()
+    with pytest.raises(ValueError, match=r"__1\.metadata is missing"):
+        lab.load(tmp_path)
+    (tmp_path / "__1_0.distcp").unlink()
+    assert set(lab.load(tmp_path).skipped) == {"rows", "columns"}
+
+
+@pytest.mark.slow
+def test_the_pieces_of_a_hugging_face_writer_are_refused_until_consolidated(two_ranks, tmp_path):
+    for path in two_ranks / "pieces", *(two_ranks / "pieces").iterdir():
+        with pytest.raises(ValueError, match=r"one rank's pieces.*consolidate_safetensors_files"):
+            lab.load(path)
+    consolidate_safetensors_files(str(two_ranks / "pieces"), str(tmp_path), {"rows": 1, "columns": 1})
+    x = torch.arange(35.0).view(5, 7)
+    for folder in tmp_path, two_ranks / "consolidated":
+        assert_same(lab.load(folder), {"rows": x, "columns": x})
+
+
+def test_one_rank_that_saved_without_collectives(tmp_path):
+    dcp.save(tensors := {"x": torch.randn(2, 3)}, checkpoint_id=tmp_path, no_dist=True, use_collectives=False)
+    assert_same(lab.load(tmp_path), tensors)
+
+
+@pytest.mark.slow
+def test_chunks_from_two_ranks_are_joined(two_ranks, tmp_path):
+    shutil.copytree(two_ranks, tmp_path, dirs_exist_ok=True)
     x = torch.arange(35.0).view(5, 7)
     assert_same(lab.load(tmp_path), {"rows": x, "columns": x})
     local = lab.load(tmp_path / "rank0.pt")

@@ -327,7 +327,7 @@ UNDECODED = {
     "uint8": {"weight": random_bytes(4, 8), "weight_scale": torch.ones(1)},
     "int32": {"weight": words(4, 8), "weight_scale": torch.ones(4, 1)},
     "int8": {"weight": random_bytes(4, 128).char(), "weight_scale_inv": torch.ones(4, 2)},
-    "one shard": {"weight_packed": random_bytes(4, 8)},
+    "scale is missing": {"weight_packed": random_bytes(4, 8)},
     "its tensor's scale": {"weight": random_bytes(4, 8), "weight_scale": fp8(4, 1)},
     "dense packing": {"weight_packed": words(4, 13), "weight_scale": torch.ones(4, 1)}
     | {"weight_shape": torch.tensor([4, 128])},

@@ -13,6 +13,7 @@ import torch
 
 from ..backends.quantize import quantize
 from ..common.display import counted, number, percent
+from ..loading.layouts import NO_SCALE, is_fp8_weight
 from ..loading.tensors import Tensors
 from ..ops.delayed import DelayedScaler
 from ..ops.scheme import Scheme
@@ -35,9 +36,17 @@ FIXES = {
     "not finite": "Resume from before the overflow, or " + REBUILD,
     "bad weights": "Resume from an earlier checkpoint: no scale can repair these weights.",
     "missing": "Unless the layer is meant to run outside FP8, keep its _extra_state when saving. " + WARM_UP,
+    "no scale": "Unless the weight was cast without a scale, restore the scale that was saved with it.",
     "unreadable": "Do not let Transformer Engine unpickle it: " + REBUILD,
 }
-KINDS = {"bad weights": "nonfinite_weights", "missing": "missing_state", "unreadable": "unreadable_state"}
+KINDS = {
+    "bad weights": "nonfinite_weights",
+    "missing": "missing_state",
+    "no scale": "missing_state",
+    "unreadable": "unreadable_state",
+}
+QUANTISED = "weights that are stored quantised, whose scales only the original weights could check"
+UNREAD = "entries that could not be read, for the reasons in lab.load(path).skipped"
 NEVER_CAST = "scales of tensors that were never cast, as in a frozen layer or an expert with no tokens"
 NO_AMAX = "scales with no recorded amax to compare with, as under amax_history_len=1"
 OUTSIDE_FP8 = "layers that saved no scales in any block, as when they run in bf16 or under another recipe"
@@ -207,6 +216,20 @@ def _lost_states(tensors: Tensors, layers: list[Layer], delayed: list[Layer]) ->
     return lost
 
 
+def _stored_tensors(tensors: Tensors) -> Iterator[tuple[str, ScaleRow, Judgement]]:
+    """Yields the name, row and judgement of each quantised weight, and of each entry that cannot be read."""
+    for name, reason in tensors.skipped.items():
+        if reason.startswith(NO_SCALE):
+            yield name, {}, Judgement("no scale", f"It is {reason}.", 1.0)
+        else:
+            yield name, {"not_judged": UNREAD}, FINE
+    for name in tensors:
+        if name in tensors.encodings:
+            yield name, {"not_judged": QUANTISED}, FINE
+        elif is_fp8_weight(name, tensors.shapes[name], tensors.dtypes[name]):
+            yield name, {}, Judgement("no scale", "It is stored in FP8, with no scale beside it.", 1.0)
+
+
 def judge(
     tensors: Tensors, layers: list[Layer], delayed: list[Layer]
 ) -> tuple[list[ScaleRow], list[ScaleFinding]]:
@@ -235,15 +258,22 @@ def judge(
         elif layer.weights and layer.has_key and scaled_count:
             yield {"not_judged": OUTSIDE_FP8}, FINE
 
+    def record(module: str, numbers: ScaleRow, judgement: Judgement) -> None:
+        problem, evidence, severity = judgement
+        row = {"checkpoint": tensors.source, "module": module, "problem": problem, "not_judged": ""} | numbers
+        rows.append(row)
+        if problem:
+            kind, where = KINDS.get(problem, "bad_scale"), (tensors.source, module, row["tensor"])
+            findings.append(ScaleFinding(kind, *where, problem, evidence, FIXES[problem], severity))
+
     for _, stack in groupby(layers, lambda layer: layer.module):
         read = _reader(tensors)
         for layer in stack:
-            for numbers, (problem, evidence, severity) in judged(layer, read):
-                row = {"checkpoint": tensors.source, "module": layer.name, "tensor": "state"}
-                row |= {"problem": problem, "not_judged": "", "recipe": layer.state.recipe, **numbers}
-                rows.append(row)
-                if problem:
-                    where = tensors.source, layer.name, row["tensor"]
-                    kind = KINDS.get(problem, "bad_scale")
-                    findings.append(ScaleFinding(kind, *where, problem, evidence, FIXES[problem], severity))
+            for numbers, judgement in judged(layer, read):
+                record(layer.name, {"tensor": "state", "recipe": layer.state.recipe} | numbers, judgement)
+    under_delayed = {layer.module for layer in layers if layer.scales_weights}
+    for name, numbers, judgement in _stored_tensors(tensors):
+        module, _, tensor = name.rpartition(".")
+        if name not in tensors.encodings or module not in under_delayed:
+            record(module, {"tensor": tensor, "recipe": ""} | numbers, judgement)
     return rows, findings

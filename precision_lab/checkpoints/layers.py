@@ -102,7 +102,8 @@ def find_layers(tensors: Tensors) -> list[Layer]:
     """Returns every module that has a state or a weight matrix."""
     names: dict[str, list[str]] = defaultdict(list)
     for name in tensors:
-        if (weight := WEIGHT.fullmatch(name)) and tensors.dtypes[name].is_floating_point:
+        dtype = tensors.dtypes[name]
+        if (weight := WEIGHT.fullmatch(name)) and dtype.is_floating_point and dtype.itemsize > 1:  # not codes
             names[weight[1] or ""].append(name)
     layers: dict[tuple[str, Index], Layer] = {}
     stacks: dict[str, Index] = {}

@@ -41,6 +41,11 @@ class CheckpointReport(Displayed):
     findings: list[ScaleFinding]  # worst first
     _checked: dict[str, list[dict[str, Any]]]  # the rows of each checkpoint
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether each checkpoint had anything that could be judged."""
+        return all(any(not row["not_judged"] for row in rows) for rows in self._checked.values())
+
     def table(self) -> "pandas.DataFrame":
         """Returns a row for each scale in use. Weights also have their real amax and the first step's losses.
 
@@ -72,7 +77,8 @@ class CheckpointReport(Displayed):
         return sorted(changes, key=_log_ratio, reverse=True)
 
     def _title(self) -> str:
-        findings = counted(len(self.findings), "finding") if self.findings else "no findings"
+        verdict = "no findings" if self.is_conclusive else "inconclusive, with nothing to judge"
+        findings = counted(len(self.findings), "finding") if self.findings else verdict
         title = f"{' → '.join(self._checked)}: {findings}"
         left_out = sum(bool(row["not_judged"]) for rows in self._checked.values() for row in rows)
         return f"{title}, {left_out:,} not judged" if left_out else title
@@ -137,7 +143,7 @@ def _coverage(rows: list[dict[str, Any]]) -> str:
         text += (
             f" Weight scales with no weights beside them, judged by their history alone: {without_weights:,}."
         )
-    gradients = [row["scale"] for row in rows if row["tensor"].startswith("grad_output")]
+    gradients = [row.get("scale") for row in rows if row["tensor"].startswith("grad_output")]
     if set(gradients) == {1}:
         text += " No gradient has a scale yet, which suits inference only."
     return text

@@ -11,7 +11,7 @@ def add_command(commands: Any) -> argparse.ArgumentParser:
         "checkpoint",
         help="find stale FP8 scales in a checkpoint",
         description="Compares Transformer Engine's saved scales with the weights beside them, and runs "
-        "nothing from the file. Exits with 1 if anything is flagged, and lists what it could not judge.",
+        "nothing from the file. Exits with 1 if anything is flagged, and with 3 if nothing could be judged.",
     )
     command.add_argument("path", metavar="PATH", help="a file or a folder")
     command.add_argument("other", metavar="PATH", nargs="?", help="a second one, to show what changed")
@@ -21,4 +21,6 @@ def add_command(commands: Any) -> argparse.ArgumentParser:
 def run(options: argparse.Namespace) -> int:
     report = check_checkpoint(options.path, options.other)
     print(report)
-    return 1 if report.findings else 0
+    if report.findings:
+        return 1
+    return 0 if report.is_conclusive else 3

@@ -270,6 +270,34 @@ def test_the_command(tmp_path, capsys):
         cli.main(["checkpoint", str(tmp_path / "absent.pt")])
 
 
+CODES = torch.full((4, 8), 448.0).to(torch.float8_e4m3fn)
+SCALED = {"a.weight": CODES, "a.weight_scale": torch.tensor(0.5)}
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "left_out"),
+    [
+        ({"a.weight": torch.ones(4, 8)}, set()),
+        (SCALED, {("a", "weight")}),
+        (SCALED | {"a.weight_scale": torch.ones(3)}, {("a", "weight")}),
+    ],
+)
+def test_a_file_with_nothing_to_judge_is_not_called_clean(checkpoint, left_out, tmp_path):
+    torch.save(checkpoint, path := tmp_path / "a.pt")
+    for report in lab.check_checkpoint(path), lab.check_checkpoint(checkpoint, path):
+        assert not report.is_conclusive and "inconclusive" in repr(report)
+        assert "no findings" not in repr(report) + report._repr_html_()
+    assert not_judged(path) == left_out and cli.main(["checkpoint", str(path)]) == 3
+
+
+@pytest.mark.parametrize("beside", ["nothing", "scaled weights", "healthy state"])
+@pytest.mark.parametrize("name", ["weight", "down_proj"])
+def test_a_weight_that_has_lost_its_scale_is_a_finding(name, beside, tmp_path):
+    others = {"scaled weights": SCALED, "healthy state": lab.samples.stale_checkpoint(healthy=True)}
+    torch.save({f"b.{name}": CODES} | others.get(beside, {}), path := tmp_path / "a.pt")
+    assert flagged(path) == [("b", name, "no scale")] and cli.main(["checkpoint", str(path)]) == 1
+
+
 @pytest.mark.parametrize("pack", [as_stream, lambda state: as_tensor(pickle.dumps(state))])
 def test_a_pickle_with_a_side_effect_does_not_run(pack, tmp_path):
     class MakesFolder:
@@ -320,7 +348,7 @@ def test_mutated_states_give_a_result_or_a_clear_error(te_folder):
     assert slowest < 2 and peak < 2**24 and 50 < len(readable) < len(cases) - 50
     for data in readable:
         layer = {"weight": checkpoint["op.weight"], "_extra_state": as_tensor(data)}
-        assert "finding" in repr(lab.check_checkpoint(layer))
+        assert "checked" in repr(lab.check_checkpoint(layer))
 
 
 def test_a_state_cast_with_the_weights_is_unreadable():

@@ -1,11 +1,11 @@
-"""safetensors and NumPy files, whose headers their own libraries check."""
+"""safetensors and NumPy files, whose headers their own libraries parse."""
 
 import io
-import json
 import math
+import weakref
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,37 +24,46 @@ SAFETENSORS_DTYPES = {
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
     "F4": "float4_e2m1fn_x2",
 }
+MOST_OPEN_FILES = 16
 CHUNK = 1 << 18  # bytes at a time, since a zip member cannot be read in place
 # NumPy saves the types of ml_dtypes under descriptions that it cannot read back. These two are each one
 # type's alone, and are read as the unsigned integer of their size.
 EXTENSION_TYPES = {b"'<f1'": (b"'|u1'", torch.float8_e5m2), b"'<V2'": (b"'<u2'", torch.bfloat16)}
 
 
-def read_safetensors(path: Path) -> Entries:
+@lru_cache(MOST_OPEN_FILES)
+def _opened(path: Path, version: object, backend: str = "pread") -> Any:
+    """Returns an open file, since the library parses the whole header at each opening.
+
+    "pread" copies the bytes, while a memory-mapped tensor would crash once its file is overwritten.
+    """
     from safetensors import safe_open  # only this format needs it
 
-    # The library checks the header, but parses it again at each opening, and does not tell the offsets.
-    with safe_open(path, "pt", backend="pread") as file:
-        names = file.offset_keys()
-    whole = Span(path)
-    length = int.from_bytes(whole.part(0, 8).readall(), "little")
-    header = json.load(whole.part(8, length).stream())
+    return safe_open(path, "pt", backend=backend)
 
-    def entry(description: dict[str, Any]) -> LazyTensor | Skipped:
-        if description["dtype"] not in SAFETENSORS_DTYPES:
-            return Skipped(f"packed {description['dtype']} values")
-        shape, dtype = tuple(description["shape"]), getattr(torch, SAFETENSORS_DTYPES[description["dtype"]])
-        if description["dtype"] == "F4":  # the header counts values, and torch counts pairs
+
+def read_safetensors(path: Path) -> Entries:
+    version = object()  # so that a file that is written again is opened again
+
+    def read(name: str, is_fp4: bool) -> torch.Tensor:
+        if is_fp4:  # on which "pread" fails in safetensors 0.8
+            return _opened(path, version, "mmap").get_tensor(name).clone()
+        return _opened(path, version).get_tensor(name)
+
+    weakref.finalize(read, _opened.cache_clear)  # no file outlives its tensors
+    file = _opened(path, version)
+    entries, header = Entries(), file.metadata()
+    for name in file.offset_keys():
+        stored = file.get_slice(name)
+        shape, code = tuple(stored.get_shape()), stored.get_dtype()
+        if code == "F4":  # the header counts values, and torch counts pairs
             shape = (*shape[:-1], shape[-1] // 2)
-        start, end = description["data_offsets"]
-        return LazyTensor(
-            shape,
-            dtype,
-            lambda: whole.part(8 + length + start, end - start).values(dtype).view(shape),
-            header=header.get("__metadata__"),
-        )
-
-    return {name: entry(header[name]) for name in names}
+        if code in SAFETENSORS_DTYPES:
+            dtype = getattr(torch, SAFETENSORS_DTYPES[code])
+            entries[name] = LazyTensor(shape, dtype, partial(read, name, code == "F4"), header=header)
+        else:
+            entries[name] = Skipped(f"packed {code} values")
+    return entries
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any], torch.dtype | None]:

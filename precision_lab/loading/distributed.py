@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +54,7 @@ def _assembled(name: str, shape: Shape, chunks: Copies, stored: int) -> LazyTens
     if not isinstance(first, LazyTensor):
         return Skipped("not stored as dense chunks")
     if first.shape == shape:
-        return replace(first, read=partial(_agreed, name, copies)) if copies[1:] else first
+        return first._replace(read=partial(_agreed, name, copies)) if copies[1:] else first
 
     def read() -> torch.Tensor:
         whole = torch.zeros(shape, dtype=first.dtype)

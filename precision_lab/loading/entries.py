@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,7 @@ class Encoding(NamedTuple):
     is_transposed: bool = False  # whether its product sums over the last axis but one
 
 
-@dataclass(frozen=True)
-class LazyTensor:
+class LazyTensor(NamedTuple):
     """A tensor that is not read yet. `shape` and `dtype` describe what `read()` will return."""
 
     shape: tuple[int, ...]
@@ -140,7 +139,7 @@ def flatten(tree: Any, bare_name: str = "tensor") -> Entries:
         elif isinstance(node, Inert) and node.name == "_io.BytesIO":
             node = _from_bytes(node.state[0])
         if isinstance(node, LazyTensor) and note and not node.note:
-            node = replace(node, note=note)
+            node = node._replace(note=note)
         if isinstance(node, LazyTensor | Skipped):
             add(path, node)
         elif isinstance(node, Inert | Mapping | list | tuple) and id(node) not in passed_over:

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,24 +79,21 @@ def _size_and_time(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
+def _read_unchanged(path: Path, stamp: tuple[int, int], entry: LazyTensor) -> torch.Tensor:
+    if _size_and_time(path) != stamp:
+        raise Unreadable(f"{path} has changed since it was opened. Load it again.")
+    with reading(path):
+        return entry.read()
+
+
 def _read_file(path: Path, *other_ranks: Path) -> Entries:
-    """Returns the file's entries. Reading one raises `Unreadable` if the file has changed since."""
     stamp = _size_and_time(path)
-
-    def guarded(entry: LazyTensor) -> LazyTensor:
-        def read() -> torch.Tensor:
-            if _size_and_time(path) != stamp:
-                raise Unreadable(f"{path} has changed since it was opened. Load it again.")
-            with reading(path):
-                return entry.read()
-
-        return replace(entry, read=read)
-
     with reading(path):
         entries = flatten(_parse(path, *other_ranks), path.stem)
-    return {
-        name: guarded(entry) if isinstance(entry, LazyTensor) else entry for name, entry in entries.items()
-    }
+    for name, entry in entries.items():
+        if isinstance(entry, LazyTensor):
+            entries[name] = entry._replace(read=partial(_read_unchanged, path, stamp, entry))
+    return entries
 
 
 def read_other_shards(path: Path) -> tuple[Entries, str]:

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float
 EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 CODES = torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32
 FP4_PAIRS = torch.float4_e2m1fn_x2
+NARROW = {*FP8, *CODES, FP4_PAIRS}
 MX_BLOCK = 32
 NVFP4_BLOCKS = 16, 32
 
@@ -116,7 +116,7 @@ class StoredWeight:
         """
         self._refuse_other_layouts()
         stored = self.stored
-        if stored.dtype not in (*FP8, *CODES, FP4_PAIRS) or 0 in stored.shape:
+        if stored.dtype not in NARROW or 0 in stored.shape:
             if self._is_named_as_packed:
                 raise Undecoded(f"packed as {dtype_name(stored.dtype)}, in a layout that is not decoded")
             return stored
@@ -125,9 +125,9 @@ class StoredWeight:
         if self._is_named_as_packed or stored.dtype == FP4_PAIRS:
             raise Undecoded(NO_SCALE + self._config.where_to_look)
         if stored.dtype in FP8:
-            return replace(stored, note=stored.note or "as stored: no scale was found beside it")
+            return stored._replace(note=stored.note or "as stored: no scale was found beside it")
         if len(stored.shape) > 1 or "weight" in self.name.rpartition(".")[2]:
-            return replace(stored, note=stored.note or "as stored: integers, with no known scale beside them")
+            return stored._replace(note=stored.note or "as stored: integers, with no known scale beside them")
         return stored
 
     def _require_parts(self) -> None:
@@ -143,11 +143,7 @@ class StoredWeight:
         layout = PACKED_NAMES.get(own_name) if self.stored.dtype in CODES else None
         if own_name in ("weight", "codes", "compressed"):
             for marker, library in MARKERS.items():
-                # bitsandbytes alone can store its bytes under a wide dtype.
-                is_narrow = (
-                    self.stored.dtype in (*CODES, *FP8) or own_name == "compressed" or "absmax" in marker
-                )
-                if is_narrow and marker.format(weight=self.name, module=self._module) in self._entries:
+                if marker.format(weight=self.name, module=self._module) in self._entries:
                     layout = library
         if layout:
             raise Undecoded(f"stored in the layout of {layout}, which is not decoded")
@@ -350,7 +346,7 @@ class StoredWeight:
         stored_bytes = sum(self._entries[name].size for name in (self.stored_name, *self.parts))
         bits_per_value = 8 * stored_bytes / math.prod(weight.shape)
         encoding = Encoding(elements.format, elements.bits, bits_per_value, is_transposed)
-        return replace(weight, note="; ".join(notes), encoding=encoding)
+        return weight._replace(note="; ".join(notes), encoding=encoding)
 
     def _cautions(self) -> list[str]:
         """Returns the reasons why this may not be the matrix that the layer had before it was quantised."""
@@ -391,7 +387,10 @@ def decoded(entries: Entries, chooser: BlockChooser, other_shards: Entries) -> E
     result: Entries = {}
     owners: dict[str, str] = {}
     for name, entry in entries.items():
-        if isinstance(entry, LazyTensor):
+        # Wide values need no decoding, except that bitsandbytes and some packed layouts can pose as them.
+        if isinstance(entry, LazyTensor) and (
+            entry.dtype in NARROW or name.endswith(("_packed", "compressed")) or f"{name}.absmax" in tensors
+        ):
             weight = StoredWeight(name, tensors, chooser)
             try:
                 entry = weight.entry()
@@ -409,6 +408,6 @@ def decoded(entries: Entries, chooser: BlockChooser, other_shards: Entries) -> E
                 result[name] = Skipped(NO_SCALE + config.where_to_look)
     for part, owner in owners.items():
         if part in entries:
-            result[part] = replace(tensors[part], note=f"a part of {owner}, as stored", is_part=True)
+            result[part] = tensors[part]._replace(note=f"a part of {owner}, as stored", is_part=True)
     chooser.require_all_used()
     return result

@@ -1,7 +1,6 @@
 """Stored codes as float32 values, before any scale. Every layout packs from the lowest bit up."""
 
 import math
-from dataclasses import replace
 from functools import cache
 
 import torch
@@ -82,4 +81,4 @@ def viewed(stored: LazyTensor, dtype: torch.dtype) -> LazyTensor:
 
 def transposed(entry: LazyTensor) -> LazyTensor:
     *stack, rows, columns = entry.shape
-    return replace(entry, shape=(*stack, columns, rows), read=lambda: entry.read().mT)
+    return entry._replace(shape=(*stack, columns, rows), read=lambda: entry.read().mT)

@@ -7,7 +7,7 @@ import io
 import struct
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -65,7 +65,7 @@ def _float8_tensor(data: LazyTensor, dtype: torch.dtype, scale: LazyTensor) -> L
     """Returns the dequantised values of a `Float8Tensor` of Transformer Engine."""
     entry = combined(torch.Tensor.mul_, widened(viewed(data, dtype)), widened(scale), data.shape)
     note = f"dequantised from {dtype_name(dtype)} with its own scale, per tensor"
-    return replace(entry, note=note, encoding=Encoding(dtype_name(dtype), 8, 8))
+    return entry._replace(note=note, encoding=Encoding(dtype_name(dtype), 8, 8))
 
 
 def _build(call: Inert, nested: bool) -> Any:

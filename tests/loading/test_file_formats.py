@@ -2,6 +2,7 @@ import argparse
 import collections
 import cProfile
 import enum
+import gc
 import io
 import json
 import os
@@ -14,13 +15,11 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-import safetensors
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
@@ -414,12 +413,27 @@ def test_work_is_linear_in_the_number_of_tensors(name, tmp_path):
     assert work(120) < 4.2 * work(30)
 
 
-def test_a_safetensors_header_is_parsed_once_and_no_file_stays_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors, "safe_open", opened := Mock(wraps=safetensors.safe_open))
-    for name in "a.safetensors", "a.npz":
-        WRITERS[name](tensors := {f"x{n}": torch.randn(n) for n in range(40)}, tmp_path / name)
-        loaded = lab.load(tmp_path / name)
-        with ThreadPoolExecutor(4) as pool:
-            assert all(pool.map(torch.equal, pool.map(loaded.get, tensors), tensors.values()))
-        assert not [file for file in psutil.Process().open_files() if file.path.endswith(name)]
-    assert opened.call_count == 1
+@pytest.mark.parametrize("name", ["a.safetensors", "a.npz", "shards"])
+def test_threads_share_a_mapping_that_holds_few_files_open_and_closes_them(name, tmp_path):
+    def open_files():
+        return [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
+
+    WRITERS.get(name, save_shards)(tensors := {f"x{n}": torch.randn(n) for n in range(40)}, tmp_path / name)
+    loaded = lab.load(tmp_path / name)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(torch.equal, pool.map(loaded.get, tensors), tensors.values()))
+    assert len(open_files()) < 20
+    del loaded
+    gc.collect()
+    assert not open_files()
+
+
+def test_a_tensor_outlives_its_file_and_a_new_file_is_read_anew(tmp_path):
+    path, pairs = tmp_path / "a.safetensors", torch.ones(2, 4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file({"x": torch.ones(3), "pairs": pairs}, path)
+    old = lab.load(path, dequantize=False)
+    kept = dict(old)
+    path.write_bytes(b"")
+    save_file({"x": torch.zeros(4)}, path)
+    assert lab.load(path)["x"].tolist() == [0] * 4
+    assert kept["x"].tolist() == [1] * 3 and kept["pairs"].view(torch.uint8).tolist() == [[1] * 4] * 2

@@ -253,7 +253,7 @@ def test_a_gpu_of_ones_own(device):
         ),
         ({"hardware": "h100", "inputs": lab.Scheme("e4m3", (32, 1))}, "change every 1 along K"),
         ({"hardware": "b200", "inputs": ("mxfp8", "nvfp4")}, "change every 16 along K"),
-        ({"hardware": "tpu"}, "v100, a100, ada, h100, b200"),
+        ({"hardware": "tpu"}, "v100, t4, a100, ada, h100, b200"),
         ({"promote_every": 128}, "hardware="),
     ],
 )

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ..loading.load import Checkpoint, as_tensors
-from .experts import rejoin_experts
 from .judge import judge
 from .layers import find_layers
 from .report import CheckpointReport
@@ -23,7 +22,6 @@ def check_checkpoint(path_or_state_dict: Checkpoint, other: Checkpoint | None = 
     delayed = [layer for layers in layers_of_each for layer in layers if layer.scales_weights]
     findings, checked = [], dict[str, list[dict[str, Any]]]()
     for tensors, layers in zip(opened, layers_of_each, strict=True):
-        rejoin_experts(layers)
         rows, faults = judge(tensors, layers, delayed)
         label = f"{tensors.source} (again)" if tensors.source in checked else tensors.source
         checked[label] = rows

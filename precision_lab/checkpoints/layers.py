@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ WEIGHT = re.compile(r"(?:(.*)\.)?(weight\d*|weight_[wv]|\w+_weight)")
 
 NO_FP8_ATTENTION = "attention that has never used its scales, as when fp8_dpa is off"
 CUSTOM = "scales under a CustomRecipe, whose tensors and formats the file does not tell"
+INCOMPLETE = "Megatron spread these experts' scales over several states, and some of those are not here"
+UNKNOWN = "Megatron mixed these experts' scales, and the file does not tell how many experts shared a rank"
 
 Index = tuple[int, ...]
 WeightSlice = tuple[str, Index]  # a tensor's name, and an index into it
@@ -123,9 +125,60 @@ def find_layers(tensors: Tensors) -> list[Layer]:
         gemms = sum(slot.role == "weight" for slot in layer.slots)
         layer.weights = _by_gemm(names[layer.module], tensors, layer.index, gemms)
     # The order keeps the layers of one stack together, so that it is read once.
-    return sorted((layer for layer in layers.values() if layer.has_key or layer.weights), key=_natural)
+    found = sorted((layer for layer in layers.values() if layer.has_key or layer.weights), key=_natural)
+    _rejoin_experts(found)
+    return found
 
 
 def _natural(layer: Layer) -> list[str]:
     """Returns a sort key under which layer 2 comes before layer 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", layer.name)]
+
+
+def _name_and_expert(layer: Layer) -> tuple[str, int]:
+    """Returns the layer's name without its last number, and that number, which is the expert's."""
+    match = re.fullmatch(r"(.*)\b(\d+)\b(.*)", layer.name)
+    return (f"{match[1]}#{match[3]}", int(match[2])) if match else (layer.name, 0)
+
+
+def _give_up(layers: list[Layer], reason: str) -> None:
+    for layer in layers:
+        layer.slots, layer.not_judged = [], reason
+
+
+def _rejoin(rank: list[Layer], count: int) -> None:
+    """Deals the scales of the experts that shared a rank back to their owners, if all `count` are here."""
+    if len(rank) != count:
+        _give_up(rank, INCOMPLETE)
+        return
+    rank.sort(key=_name_and_expert)
+    forward = [layer.state.forward[role] for role in range(3) for layer in rank]
+    backward = [layer.state.backward[role] for role in range(2) for layer in rank]
+    for layer in rank:
+        layer.slots = []
+    for slot in linear_slots(forward, backward):
+        rank[slot.gemm].slots.append(replace(slot, gemm=0))
+
+
+def _rejoin_experts(layers: list[Layer]) -> None:
+    """Gives each expert the scales that a resume would, or none and the reason.
+
+    Of a rank's n experts, Megatron saves places e, n + e and 2n + e under expert e, and joins them again on
+    loading. Transformer Engine keeps that expert at 3e, 3e + 1 and 3e + 2, so a piece holds others' scales.
+    Each piece is saved as a view, whose offset is e and whose stride is n.
+    """
+    ranks: dict[tuple[str, int, int], list[Layer]] = defaultdict(list)
+    unmarked: dict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        if (len(layer.state.forward), len(layer.state.backward)) == (3, 2):
+            name, expert = _name_and_expert(layer)
+            if layer.state.pieces > 1:
+                ranks[name, expert - layer.state.piece, layer.state.pieces].append(layer)
+            elif "experts.experts." in layer.name:
+                unmarked[name].append(layer)
+    for (_, _, count), rank in ranks.items():
+        _rejoin(rank, count)
+    for experts in unmarked.values():
+        # No expert casts its output, so a scale in that place marks a piece that was copied out of its view.
+        if any(layer.state.forward[2].used for layer in experts):
+            _give_up(experts, UNKNOWN)

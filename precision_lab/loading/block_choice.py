@@ -23,11 +23,7 @@ BlockArgument = BlockLike | Mapping[str, BlockLike] | None
 
 def _fitting(candidates: Iterable[StatedBlock], shape: Shape, scales: Shape) -> dict[Block, str]:
     """Returns each block that fits the shapes, with the file that states it."""
-    files = {}
-    for candidate in candidates:
-        if block := fitted(candidate.block, shape, scales):
-            files[block] = candidate.file
-    return files
+    return {block: each.file for each in candidates if (block := fitted(each.block, shape, scales))}
 
 
 def _spelled(block: Block, shape: Shape) -> tuple[object, ...]:

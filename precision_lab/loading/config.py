@@ -109,8 +109,6 @@ def _stated_blocks(section: dict[str, Any]) -> Iterator[Any]:
         yield block
     if section.get("block_size_out"):  # Mistral
         yield section["block_size_out"], section["block_size_in"]
-    if section.get("quant_method") == "fbgemm_fp8":
-        yield PER_ROW
     for algorithm, group in _modelopt_layers(section):
         if algorithm.upper().startswith("FP8_PB"):
             if group:

@@ -11,14 +11,14 @@ import torch
 from .arrays import read_npy, read_npz, read_safetensors
 from .distributed import read_distributed
 from .entries import Entries, LazyTensor, Unreadable, flatten, reading
-from .folders import RANK_METADATA, RANK_SHARD, chosen_files, other_shards, require_shard, weight_map
+from .folders import RANK_METADATA, RANK_SHARD, other_shards, require_shard, weight_map
 from .span import Span
 from .torch_file import is_archived_pickle, read_pickled
 
 
-def _read_files(paths: list[Path]) -> Entries:
+def read_files(paths: list[Path]) -> Entries:
     """Returns the entries of all the files. If any names overlap, each gets its file's name as a prefix."""
-    if re.fullmatch(RANK_METADATA, paths[0].name):
+    if len(paths) == 1 or re.fullmatch(RANK_METADATA, paths[0].name):
         return _read_file(*paths)
     files = {path.name: _read_file(path) for path in paths}
     merged = {name: entry for entries in files.values() for name, entry in entries.items()}
@@ -105,8 +105,3 @@ def read_other_shards(path: Path) -> tuple[Entries, str]:
         except (OSError, Unreadable):
             missing = shard.name
     return entries, missing
-
-
-def read_path(path: Path) -> Entries:
-    """Returns the entries of a file, or of the files that `chosen_files` picks from a folder."""
-    return _read_files(chosen_files(path)) if path.is_dir() else _read_file(path)

@@ -38,10 +38,6 @@ def _preferred(files: list[Path]) -> list[Path]:
     return []
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if not path.is_dir()), key=str)
-
-
 def require_shard(path: Path) -> Path:
     if not path.is_file():
         raise Unreadable(f"The shard {path} is missing. Download or copy it again.")
@@ -92,9 +88,9 @@ def _with_shards(chosen: list[Path]) -> set[str]:
     return {*shards, *(file.name for file in chosen)}
 
 
-def chosen_files(folder: Path) -> list[Path]:
-    """Returns the files to read: the model in one format, and any adapter beside it."""
-    files = _files(folder)
+def chosen_files(folder: Path) -> tuple[list[Path], list[str]]:
+    """Returns the files of the model, in one format and of any adapter, and the names of the others."""
+    files = sorted((path for path in folder.iterdir() if not path.is_dir()), key=str)
     _require_finished(files)
     adapters = _matching(ADAPTER_FILE, files)
     chosen = _preferred([file for file in files if file not in adapters])
@@ -113,10 +109,5 @@ def chosen_files(folder: Path) -> list[Path]:
     for file in chosen:
         if file not in checked and not re.fullmatch(RANK_SHARD, file.name):
             checked.update(map(require_shard, _series(file)))
-    return chosen
-
-
-def unread_files(folder: Path) -> list[str]:
-    """Returns the names of the folder's tensor files that `chosen_files` passes over."""
-    read = _with_shards(chosen_files(folder))
-    return [file.name for file in _matching(TENSOR_FILE, _files(folder)) if file.name not in read]
+    read = _with_shards(chosen)
+    return chosen, [file.name for file in _matching(TENSOR_FILE, files) if file.name not in read]

@@ -12,15 +12,24 @@ from ..formats import FORMATS, get_format
 from .block_choice import BlockChooser
 from .blocks import Block, Shape, along_last_axis, block_name, fitted, grid_of
 from .entries import Encoding, Entries, LazyTensor, Skipped, Undecoded
-from .packing import SIGNED_NIBBLES, float_codes, offset_codes, transposed, unpacked, widened
-from .scales import InPlace, by_column, combined, scale_values
 from .tiles import in_row_order, untiled
+from .values import (
+    by_column,
+    combined,
+    float_codes,
+    offset_codes,
+    scale_values,
+    transposed,
+    unpacked,
+    widened,
+)
 
 FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 EXPONENTS = torch.uint8, torch.float8_e8m0fnu
 CODES = torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32
 FP4_PAIRS = torch.float4_e2m1fn_x2
 NARROW = {*FP8, *CODES, FP4_PAIRS}
+SIGNED_NIBBLES = (*range(8), *range(-8, 0))
 MX_BLOCK = 32
 NVFP4_BLOCKS = 16, 32
 
@@ -79,6 +88,7 @@ class StoredWeight:
         self._stem = stored_name.removesuffix("_qdata") if self._is_torchao else self.name
         module, dot, _ = self.name.rpartition(".")
         self._module = module + dot
+        self._is_named_as_packed = self.name != stored_name
         self._scale_name = next((name for name in self._possible_scale_names() if name in entries), "")
 
     def _wide_name(self) -> str:
@@ -99,10 +109,6 @@ class StoredWeight:
             names += [self.name.removesuffix("weight") + sibling for sibling in SCALE_SIBLINGS]
         return names
 
-    @property
-    def _is_named_as_packed(self) -> bool:
-        return self.name != self.stored_name
-
     def _take_part(self, name: str) -> LazyTensor | None:
         """Returns the tensor of this name and adds it to `parts`, or returns None if there is none."""
         if name in self._entries and name not in self.parts:
@@ -116,9 +122,7 @@ class StoredWeight:
         """
         self._refuse_other_layouts()
         stored = self.stored
-        if stored.dtype not in NARROW or 0 in stored.shape:
-            if self._is_named_as_packed:
-                raise Undecoded(f"packed as {dtype_name(stored.dtype)}, in a layout that is not decoded")
+        if 0 in stored.shape or (stored.dtype not in NARROW and not self._is_named_as_packed):
             return stored
         if scales := self._take_part(self._scale_name):
             return self._dequantized(scales)
@@ -129,14 +133,6 @@ class StoredWeight:
         if len(stored.shape) > 1 or "weight" in self.name.rpartition(".")[2]:
             return stored._replace(note=stored.note or "as stored: integers, with no known scale beside them")
         return stored
-
-    def _require_parts(self) -> None:
-        """Raises `Undecoded` if an integer weight may have lost its zero points or its column order."""
-        for part in "zero_point", "g_idx":
-            if f"{self._stem}_{part}" not in self._entries and self._config.calls_for(
-                part, self._module[:-1]
-            ):
-                raise Undecoded(f"stored without the {part} that it may need{self._config.where_to_look}")
 
     def _refuse_other_layouts(self) -> None:
         own_name = self.name.removeprefix(self._module)
@@ -237,10 +233,7 @@ class StoredWeight:
     def _in_row_order(self, scales: LazyTensor) -> LazyTensor:
         """Returns the scales, with any tiles and padding of an MX or NVFP4 matrix undone."""
         stored, is_mx = self.stored, scales.dtype in EXPONENTS
-        if (
-            not len(stored.shape) == len(scales.shape) == 2
-            or not stored.dtype.itemsize == scales.dtype.itemsize == 1
-        ):
+        if any(len(part.shape) != 2 or part.dtype.itemsize != 1 for part in (stored, scales)):
             return scales
         format = get_format(stored.dtype) if stored.dtype in FP8 else FORMATS["e2m1"]
         rows, length = stored.shape[0], stored.shape[1] * 8 // format.bits
@@ -261,19 +254,16 @@ class StoredWeight:
     def _factors(self, scales: LazyTensor, format: str) -> LazyTensor:
         """Returns the blocks' scales, combined with the whole tensor's scale if there is one."""
         factors = scale_values(scales)
-        operation: InPlace
         name = f"{self._stem}_per_tensor_scale" if self._is_torchao else f"{self._scale_name}_2"
-        if divisor := self._take_part(f"{self.name}_global_scale"):  # compressed-tensors
-            operation, tensor_scale = torch.Tensor.div_, divisor
+        divisor = self._take_part(f"{self.name}_global_scale")  # compressed-tensors
         # ModelOpt's W4A8 has a second scale too, but only for the FP8 that its kernel converts to.
-        elif format != "int4" and (multiplier := self._take_part(name)):
-            operation, tensor_scale = torch.Tensor.mul_, multiplier
-        elif format == "NVFP4" and not self._is_torchao:  # which may do without
+        if tensor_scale := divisor or (format != "int4" and self._take_part(name)):
+            block, _ = self._chooser.choose(self.name, scales.shape, tensor_scale.shape)
+            operation = torch.Tensor.div_ if divisor else torch.Tensor.mul_
+            return combined(operation, factors, widened(tensor_scale), block)
+        if format == "NVFP4" and not self._is_torchao:  # which may do without
             raise Undecoded(f"NVFP4 without its tensor's scale{self._config.where_to_look}")
-        else:
-            return factors
-        block, _ = self._chooser.choose(self.name, scales.shape, tensor_scale.shape)
-        return combined(operation, factors, widened(tensor_scale), block)
+        return factors
 
     def _zero_points(self, scales: LazyTensor, bits: int) -> LazyTensor | None:
         if (zeros := self._take_part(f"{self._stem}_zero_point")) is None:
@@ -289,8 +279,10 @@ class StoredWeight:
     def _scaled(self, elements: Elements, scales: LazyTensor) -> tuple[LazyTensor, str]:
         """Returns the weight with its scales and zero points applied, and its block in words."""
         values, format, bits, block = elements
-        if format.startswith("int"):
-            self._require_parts()
+        for part in ("zero_point", "g_idx") if format.startswith("int") else ():
+            is_absent = f"{self._stem}_{part}" not in self._entries
+            if is_absent and self._config.calls_for(part, self._module.removesuffix(".")):
+                raise Undecoded(f"stored without the {part} that it may need{self._config.where_to_look}")
         source = ""
         if block is None:
             may_fuse = not self._scale_name.endswith("_inv")  # DeepSeek's name is only ever for blocks
@@ -301,11 +293,7 @@ class StoredWeight:
         factors, zeros = self._factors(scales, format), self._zero_points(scales, bits)
         if groups := self._take_part(f"{self.name}_g_idx"):  # the group of each column
             *leading, width = block
-            if (
-                groups.shape != values.shape[-1:]
-                or isinstance(width, tuple)
-                or len(scales.shape) != len(block)
-            ):
+            if groups.shape != values.shape[-1:] or not isinstance(width, int):
                 raise Undecoded(f"stored with a g_idx {list(groups.shape)} for shape {list(values.shape)}")
             factors = by_column(factors, groups, width)
             if zeros:
@@ -350,19 +338,14 @@ class StoredWeight:
 
     def _cautions(self) -> list[str]:
         """Returns the reasons why this may not be the matrix that the layer had before it was quantised."""
-        cautions = []
-        for factors in f"{self._module}pre_quant_scale", f"{self._stem}_act_pre_scale":
-            if factors in self._entries:
-                cautions.append(
-                    f"it expects inputs that are multiplied by {factors.removeprefix(self._module)}"
-                )
-        if any(
-            f"{self._module}{owner}svdquant_lora_a" in self._entries for owner in ("", "weight_quantizer._")
-        ):
-            cautions.append("SVDQuant's low-rank term is not added")
-        if self._config.has_transforms:
-            cautions.append("the config's transforms are not undone")
-        return cautions
+        cautions = {
+            f"{self._module}pre_quant_scale": "it expects inputs that are multiplied by pre_quant_scale",
+            f"{self._stem}_act_pre_scale": "it expects inputs that are multiplied by act_pre_scale",
+            f"{self._module}svdquant_lora_a": "SVDQuant's low-rank term is not added",
+            f"{self._module}weight_quantizer._svdquant_lora_a": "SVDQuant's low-rank term is not added",
+        }
+        of_config = ["the config's transforms are not undone"] if self._config.has_transforms else []
+        return [caution for name, caution in cautions.items() if name in self._entries] + of_config
 
 
 def is_fp8_weight(name: str, shape: Shape, dtype: torch.dtype) -> bool:

@@ -11,8 +11,8 @@ import torch
 from .block_choice import BlockArgument, BlockChooser
 from .config import Config, read_config
 from .entries import flatten
-from .files import read_other_shards, read_path
-from .folders import unread_files
+from .files import read_files, read_other_shards
+from .folders import chosen_files
 from .layouts import decoded
 from .tensors import Tensors
 
@@ -30,12 +30,14 @@ def load(path: str | os.PathLike[str], block: BlockArgument = None, dequantize: 
     if block is not None and not dequantize:
         raise ValueError("block has no effect with dequantize=False. Leave out one of them.")
     source, full_path = os.fspath(path), Path(path).expanduser().absolute()
-    entries, is_folder = read_path(full_path), full_path.is_dir()
+    is_folder = full_path.is_dir()
+    files, unread = chosen_files(full_path) if is_folder else ([full_path], [])
+    entries = read_files(files)
     if dequantize:
         config = read_config(full_path if is_folder else full_path.parent)
         other_shards, config.missing_shard = ({}, "") if is_folder else read_other_shards(full_path)
         entries = decoded(entries, BlockChooser(config, block), other_shards)
-    tensors = Tensors(entries, source, unread_files(full_path) if is_folder else ())
+    tensors = Tensors(entries, source, unread)
     if not tensors:
         reasons = "".join(f" {name} is {reason}." for name, reason in islice(tensors.skipped.items(), 3))
         raise ValueError(f"{tensors.source} holds no tensor that can be read.{reasons}")

@@ -6,8 +6,7 @@ import torch
 
 from .blocks import Shape
 from .entries import LazyTensor, Unreadable
-from .packing import CodeValues, unpack
-from .scales import scale_values
+from .values import CodeValues, scale_values, unpack
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
 SAMPLED_BLOCKS = 1 << 15

@@ -55,6 +55,7 @@ BITWISE = PACKING | _names(
 )
 LOOKUPS = _names("index index_select take gather embedding")
 UNIFORM_DRAWS = _names("rand rand_like uniform")
+RANDOM_BITS = _names("randint randint_like random")
 CHOICES = _names("topk argmax argmin")
 # A tiny change of an operand can change a float result entirely.
 JUMPS = TO_WHOLE | _names(

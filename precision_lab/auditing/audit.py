@@ -13,7 +13,7 @@ from .blame import find_faults
 from .dtype_mismatch import dtype_mismatch
 from .experiments import Experiments
 from .findings import op_name
-from .format_steps import mark_quantisers
+from .format_steps import mark_quantisers, mark_stochastic_rounding
 from .input_faults import rounded_before_the_call, zero_scales
 from .outcomes import find_outcomes
 from .recorder import Originals, Recorder
@@ -111,6 +111,7 @@ def audit(
         results = [] if findings else results_of(recorder, result)
         assign_precisions(ops)
         mark_quantisers(ops, unshadowed)
+        mark_stochastic_rounding(ops)
         experiments = Experiments(ops, find_outcomes(results, ops, tolerance))
         unshadowed.update((op_name(op), op.location.source) for op in experiments.not_wide)
         blame = find_faults(experiments)

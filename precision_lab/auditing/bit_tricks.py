@@ -43,4 +43,5 @@ def as_rounding(
     )
     op.samples, op.users, op.saved = [], [], None
     op.precision, op.only_rounds = of_format(kept), True
+    op.stochastic = any(step.base in aten.RANDOM_BITS for step in steps)
     return op, bits

@@ -7,7 +7,7 @@ from . import aten
 from .culprits import Culprit, leaving_the_range, short_of_digits
 from .diagnosis import Diagnosis, TooFewDigits, is_widened, out_of_range
 from .experiments import Errors, Experiments
-from .findings import Finding, beyond_tables, finding_at
+from .findings import MODULES_NAMED, Finding, beyond_tables, finding_at
 from .fixes import fix_for
 from .outcomes import Outcome
 from .sites import Site, feeds_only_products, is_product
@@ -22,6 +22,7 @@ from .thresholds import (
     MOST,
     NEARBY,
     NEARLY_ALL,
+    SHARE,
     STANDS_OUT,
     WASTES,
 )
@@ -118,6 +119,17 @@ def _is_only_used_wide(op: Op) -> bool:
     return is_widened(op) and (all(is_wider) or len(users) == 1)
 
 
+def _is_unbiased(experiments: Experiments, culprit: Culprit) -> bool:
+    """Returns whether the culprit is part of a stochastic rounding whose real errors do not lean one way.
+
+    A replay of one part alone would round to nearest, so the call's own errors are what counts.
+    """
+    last = culprit.site.ops[-1:]
+    near = upstream(last, 2) | downstream(last, NEARBY // 2)
+    as_called = culprit._replace(errors=experiments.actual_errors)
+    return any(op.stochastic for op in near) and not _standing_out(experiments, as_called, set())
+
+
 def _digits_fault(
     experiments: Experiments, culprit: Culprit, wide: set[Site], before: Errors
 ) -> Diagnosis | None:
@@ -125,7 +137,7 @@ def _digits_fault(
 
     Where keeping the culprits wide is not enough, this adds the rest of their expression to `wide`.
     """
-    if not (noticed := _noticed(culprit)):
+    if not (noticed := _noticed(culprit)) or _is_unbiased(experiments, culprit):
         return None
     case = TooFewDigits(experiments, culprit, noticed[0])
     expression = upstream([case.magnifier.op], NEARBY // 2) if case.magnifier else {}
@@ -205,15 +217,28 @@ def _one_round(experiments: Experiments, blame: Blame, errors: Errors) -> list[D
     return []
 
 
-def _finding(
-    experiments: Experiments,
-    worst: Diagnosis,
-    ops: list[Op],
-    wide: set[Site],
-    kept: str,
-    before: float,
-    after: float,
-) -> Finding:
+def _in_harmful_layers(experiments: Experiments, fault: Diagnosis) -> list[Op]:
+    """Returns the blamed ops, without those of layers that a replay shows to be harmless."""
+    layers: dict[tuple[str, ...], list[Op]] = {}
+    for op in fault.site.ops:
+        layers.setdefault((op.location.module, *(ref.storage.name for ref in op.writes)), []).append(op)
+    if len(layers) == 1 or fault.kind == "overflow":
+        return fault.blamed
+    shares = experiments.shares(fault.outcome)
+    ranked = sorted(layers.values(), key=lambda ops: -sum(shares.get(op, 0.0) for op in ops))
+    roundoff, bar = fault.site.precision.roundoff, SHARE * min(fault.harm, 1)
+    for count in range(1, min(len(ranked), (MODULES_NAMED if experiments.is_cheap else 1) + 1)):
+        harmful = sorted((op for ops in ranked[:count] for op in ops), key=lambda op: op.index)
+        rest = experiments.rounding_at(set(fault.site.ops).difference(harmful))
+        is_harmless = rest[fault.outcome] < bar and all(rest[o] < o.limit(roundoff) for o in rest)
+        if is_harmless and experiments.rounding_at(harmful)[fault.outcome] >= bar:
+            # A cancellation is blamed on the subtraction that follows.
+            following = (next((b for b in fault.blamed if b.index >= op.index), None) for op in harmful)
+            return list(filter(None, following)) or fault.blamed
+    return fault.blamed
+
+
+def _finding(worst: Diagnosis, ops: list[Op], fix: str, kept: str, before: float, after: float) -> Finding:
     """Returns the finding for a diagnosis. `kept` says in words what took the error from before to after."""
     outcome = worst.outcome
     explanation = (
@@ -227,7 +252,9 @@ def _finding(
         "removed_fraction": removed_fraction(before, after),
         **worst.evidence,
     }
-    return finding_at(ops, worst.kind, explanation, fix_for(experiments, worst, wide), evidence)
+    wrong = [o for o, error in worst.errors.items() if error >= o.limit(worst.site.precision.roundoff)]
+    harmed = {part.ref.storage for o in wrong for part in o.parts}
+    return finding_at(ops, worst.kind, explanation, fix, evidence, harmed)
 
 
 def find_faults(experiments: Experiments) -> Blame:
@@ -255,8 +282,10 @@ def find_faults(experiments: Experiments) -> Blame:
     if len(groups) > 1:
         kept += " and the other findings"
     for group in groups.values():
-        worst = max(group, key=lambda fault: fault.harm)
-        ops = list(dict.fromkeys(op for fault in (worst, *group) for op in fault.blamed))
-        before, after = error_before[worst], errors[worst.outcome]
-        blame.findings.append(_finding(experiments, worst, ops, blame.wide, kept, before, after))
+        group.sort(key=lambda fault: -fault.harm)
+        worst = group[0]
+        ops = list(dict.fromkeys(op for fault in group for op in _in_harmful_layers(experiments, fault)))
+        others = {fault.site for fault in error_before if fault not in group}
+        fix = fix_for(experiments, worst, blame.wide, others)
+        blame.findings.append(_finding(worst, ops, fix, kept, error_before[worst], errors[worst.outcome]))
     return blame

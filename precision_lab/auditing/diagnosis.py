@@ -52,7 +52,7 @@ def out_of_range(experiments: Experiments, site: Site, errors: Errors, outcome: 
         return Diagnosis(
             "bad_scale", site, site.ops, outcome, errors, f"Its scale clips or flushes values in {precision}."
         )
-    statistics = measure_site(experiments, site)
+    statistics = measure_site(experiments, site, outcome)
     large, small = (
         statistics.too_large / max(statistics.count, 1),
         statistics.too_small / max(statistics.count, 1),
@@ -92,7 +92,8 @@ def out_of_range(experiments: Experiments, site: Site, errors: Errors, outcome: 
         kind = "bad_scale"
     elif op.exact_form and overflows and statistics.largest <= 1:
         kind = "cancellation"
-    return Diagnosis(kind, site, statistics.out_of_range or site.ops, outcome, errors, explanation, evidence)
+    blamed = statistics.overflowing if overflows and large else site.ops
+    return Diagnosis(kind, site, blamed, outcome, errors, explanation, evidence)
 
 
 def _is_a_scale(op: Op) -> bool:
@@ -145,7 +146,7 @@ class TooFewDigits:
         site, errors = culprit.site, culprit.errors
         self._experiments, self.site, self.errors, self.outcome = experiments, site, errors, outcome
         self.op, self.precision, self.harm = site.first, site.precision, errors[outcome]
-        self.statistics = measure_site(experiments, site)
+        self.statistics = measure_site(experiments, site, outcome)
         self.magnifier = find_magnifier(experiments, [*culprit.helpers, site], outcome, self.harm)
         self.magnified_by = self.magnifier.op.base if self.magnifier else ""
         # The share of decisions that change, if a decision is what magnifies the error.

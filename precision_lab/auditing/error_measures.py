@@ -55,6 +55,21 @@ def typical_error(got: np.ndarray, exact: np.ndarray) -> float:
     return float(np.median((abs(got - exact) * noticed)[judged] / size[judged]))
 
 
+def lost_variation(got: np.ndarray, exact: np.ndarray, lines: np.ndarray) -> float:
+    """Returns the share of the exact values' spread, within each line, among entries that became equal."""
+    if len(exact) < thresholds.POSITIONS:  # so few can be close by chance
+        return 0.0
+    exact = exact / (abs(exact).max() or 1)
+
+    def spread(labels: np.ndarray) -> float:
+        _, first, group = np.unique(labels, return_index=True, return_inverse=True)
+        offsets = exact - exact[first][group]  # exact where the values are close, as a mean would not be
+        return float(np.std(offsets - (np.bincount(group, offsets) / np.bincount(group))[group]))
+
+    whole = spread(lines)
+    return spread(got + 1j * lines) / whole if whole > thresholds.SMALLEST_VARIATION else 0.0
+
+
 def evenly_spaced(distinct: np.ndarray) -> bool:
     steps = np.diff(distinct)
     return len(steps) > 0 and bool(np.median(steps) < 1.01 * steps.min())

@@ -10,13 +10,14 @@ import torch
 from ..common.memory import require_memory
 from ..common.progress import Progress
 from . import aten
-from .outcomes import Outcome, OutcomeTensor, meaningful, noise_gradients
+from .outcomes import Outcome, OutcomeTensor, Values, collapsed, meaningful, noise_gradients, singled_out
 from .perturbation import unrounded
 from .replay import REFUSALS, Loss, Replay, ReplaySettings, last_uses
+from .residuals import is_residual
 from .sites import Site, find_sites
 from .tape import Op, Ref, Storage, choices
-from .tensors import plain, sample
-from .thresholds import MAGNIFIES, ROUNDS_ONCE
+from .tensors import is_level, plain, sample
+from .thresholds import GROSS, MAGNIFIES, ROUNDS_ONCE
 from .trace import Trace, sample_error
 from .wide_ops import NEVER_RUN_NARROW
 
@@ -41,6 +42,8 @@ class Experiments:
         self.flipped: dict[Op, int] = {}  # how many rows of each top-k or argmax chose differently
         self.too_large: set[Op] = set()  # the ops whose exact results are beyond their range
         self._exact_samples: dict[Op, list[torch.Tensor]] = {}
+        # The ops that leave only noise, or reduce varied values to a constant, as a unit vector's norm does.
+        self._without_signal: set[Op] = set()
         self._dying, self._quick = last_uses(ops), False
         self._measured: dict[object, Errors] = {}
         self._traces: dict[frozenset[Site], Trace] = {}
@@ -63,10 +66,15 @@ class Experiments:
         # An optimiser that takes signs moves on float64's noise too, so the shadow runs again without it.
         if any(op.noise and op.users for op in ops):
             values, _ = self._collect(Replay(ops, self._dying, ReplaySettings()), None)
-        for outcome, exact in self._joined(values).items():
-            outcome.exact = exact
+        self.outcomes = [each for outcome in self.outcomes for each in singled_out(outcome, actual, values)]
         self.actual_values = self._joined(actual)
-        self.outcomes = meaningful(self.actual_values, self.trace)
+        self.outcomes = [
+            outcome
+            for outcome in meaningful(self.actual_values, self.trace)
+            if not is_residual(outcome, self.trace, self._exact_samples)
+        ]
+        self.outcomes += collapsed(self.outcomes, actual, values, self._without_signal)
+        self.actual_values |= self._joined(actual)
         self.actual_errors = {
             outcome: outcome.error(self.actual_values[outcome]) for outcome in self.outcomes
         }
@@ -86,6 +94,14 @@ class Experiments:
             self.flipped[op] = int((op.chosen != choices(op, shadow.read(op.targets[-1]))).any(-1).sum())
         if op.precision is None:
             return
+        reduces = bool(op.reads) and 1 < op.targets[0].shape.numel() < op.reads[0].shape.numel()
+        levels = (
+            (reduces or op.base == "div")
+            and is_level(exact[0])
+            and not is_level(sample(shadow.read(op.reads[0])))
+        )
+        if levels or self.trace.after[op] >= GROSS:
+            self._without_signal.add(op)
         if op.precision.has_short_range or math.isinf(self.trace.after[op]):
             self._check_range(shadow, op)
         site, roundoff = self.site_of[op], op.precision.roundoff
@@ -162,7 +178,7 @@ class Experiments:
 
     def _collect(
         self, replay: Replay, after: Watcher | None, before: Watcher | None = None, choosing: bool = False
-    ) -> tuple[dict[OutcomeTensor, np.ndarray], dict[OutcomeTensor, np.ndarray]]:
+    ) -> tuple[Values, Values]:
         """Returns the judged values of each outcome tensor in this replay, and where running values start.
 
         A running value is given as its change from the start. `choosing` first picks the entries to judge.
@@ -173,8 +189,8 @@ class Experiments:
             ending.setdefault(part.ref.writer, []).append(part)
             if part.start:
                 starting.setdefault(part.chain[0], []).append((part, part.start))
-        values: dict[OutcomeTensor, np.ndarray] = {}
-        starts: dict[OutcomeTensor, np.ndarray] = {}
+        values: Values = {}
+        starts: Values = {}
 
         def prepare(op: Op) -> None:
             for part, start in starting.get(op, ()):
@@ -194,7 +210,7 @@ class Experiments:
                 values[part] = part.values(x) - starts.get(part, 0)
         return values, starts
 
-    def _joined(self, values: dict[OutcomeTensor, np.ndarray]) -> dict[Outcome, np.ndarray]:
+    def _joined(self, values: Values) -> dict[Outcome, np.ndarray]:
         return {o: np.concatenate([values[part] for part in o.parts]) for o in self.outcomes}
 
     def run(

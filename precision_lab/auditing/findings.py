@@ -1,13 +1,15 @@
 """A finding: one fault of the audited code, as the report shows it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from . import aten
 from .error_measures import error_text
 from .outcomes import Outcome
 from .source_locations import layer_pattern, statement_at
-from .tape import Op
+from .tape import Op, Storage
 
+MODULES_NAMED = 3  # more than these merge into a pattern
 KINDS = (
     "overflow",
     "underflow",
@@ -56,23 +58,35 @@ def _merged_name(names: list[str]) -> str:
     return ".".join(part[0] if len(set(part)) == 1 else "*" for part in parts)
 
 
-def modules_of(ops: list[Op]) -> str:
-    """Returns the modules that these ops ran in, or whose tensors they changed. Many layers merge as "*"."""
+def modules_of(ops: list[Op], harmed: Collection[Storage] = ()) -> str:
+    """Returns the modules that these ops ran in, or whose tensors they changed. Many layers merge as "*".
+
+    Of the changed tensors, only the `harmed` ones count, if there are any.
+    """
     names = [op.location.module for op in ops]
     if not names[0]:
-        names += [ref.storage.name.rpartition(".")[0] for op in ops for ref in op.writes[:1]]
+        changed = [ref.storage for op in ops for ref in op.writes]
+        changed = [storage for storage in changed if storage in harmed] or changed
+        names += [storage.name.rpartition(".")[0] for storage in changed]
     modules = list(dict.fromkeys(filter(None, names)))
-    if len(modules) > 3:
+    if len(modules) > MODULES_NAMED:
         alike: dict[str, list[str]] = {}
         for name in modules:
             alike.setdefault(layer_pattern(name), []).append(name)
         modules = list(map(_merged_name, alike.values()))
-    return ", ".join([*modules[:3], "…"] if len(modules) > 3 else modules)
+    return ", ".join([*modules[:MODULES_NAMED], "…"] if len(modules) > MODULES_NAMED else modules)
 
 
-def finding_at(ops: list[Op], kind: str, explanation: str, fix: str, evidence: dict[str, float]) -> Finding:
+def finding_at(
+    ops: list[Op],
+    kind: str,
+    explanation: str,
+    fix: str,
+    evidence: dict[str, float],
+    harmed: Collection[Storage] = (),
+) -> Finding:
     """Returns the finding for these runs of one op, located at the first."""
-    first, module = ops[0], modules_of(ops)
+    first, module = ops[0], modules_of(ops, harmed)
     location, steps = first.location, [op.index for op in ops]
     return Finding(
         kind,

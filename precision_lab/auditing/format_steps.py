@@ -174,6 +174,30 @@ def _is_codebook(op: Op, from_reals: set[Op]) -> bool:
     )
 
 
+def _is_dither(noise: Ref, addition: Op, narrow: Precision) -> bool:
+    """Returns whether this operand is uniform noise that is centred on zero and about one spacing wide."""
+    if not (noise.writer and _has_a_draw(noise)):
+        return False
+    values, sums = noise.writer.samples[0].double(), addition.samples[0].double()
+    roundoffs = values.square().mean().sqrt() / sums.square().mean().sqrt() / narrow.roundoff
+    return bool(1 / 4 < roundoffs < 1 and values.mean().abs() < values.std() / 2)
+
+
+def _has_a_draw(ref: Ref) -> bool:
+    return any(op.base in aten.UNIFORM_DRAWS for op in history_of(ref, NEARBY // 2))
+
+
+def mark_stochastic_rounding(ops: list[Op]) -> None:
+    """Marks the rounding that is made random by a dither, or by a draw that picks one of two neighbours."""
+    for op in ops:
+        if op.base == "add" and len(op.reads) == 2 and (narrow := _following_cast(op)):
+            if noise := [ref for ref in op.reads if _is_dither(ref, op, narrow)]:
+                op.reads.sort(key=noise.__contains__)  # the shadow passes on the first operand
+                op.precision, op.only_rounds, op.stochastic = narrow, True, True
+        elif op.base == "where" and (choice := op.reads[0].writer):
+            op.stochastic |= len(choice.reads) == 2 and any(map(_has_a_draw, choice.reads))
+
+
 def mark_quantisers(ops: list[Op], unshadowed: Counter[tuple[str, str]]) -> None:
     """Marks what the shadow leaves out, and lists the quantisers that it has to repeat as unshadowed."""
     from_reals: set[Op] = set()

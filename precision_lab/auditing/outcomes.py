@@ -1,14 +1,23 @@
 """What a call produces, and how wrong each of those results is."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import median_low
 
 import numpy as np
 import torch
 
 from ..common.display import number
 from . import thresholds
-from .error_measures import distance, error_text, mask_entries, merged_share, typical_error, weighted_rms
+from .error_measures import (
+    distance,
+    error_text,
+    lost_variation,
+    mask_entries,
+    merged_share,
+    typical_error,
+    weighted_rms,
+)
 from .running_values import chain_lengths, running_value
 from .source_locations import layer_pattern
 from .tape import Op, Ref, Result, Storage, producer, upstream
@@ -35,15 +44,20 @@ def _extremes(x: torch.Tensor) -> torch.Tensor:
 class OutcomeTensor:
     """One tensor of an outcome."""
 
+    name: str
     ref: Ref
     actual: torch.Tensor  # what the call computed
     start: Ref | None = None  # of a running value, before `chain` changed it
     chain: list[Op] = field(default_factory=list)
     owner: Storage | None = None  # the tensor whose gradient it is
     positions: torch.Tensor | None = None  # of the entries that are judged; None for all
-    weights: np.ndarray = field(
-        default_factory=lambda: np.ones(0)
-    )  # how many entries each of those stands for
+    # How many entries each of those stands for.
+    weights: np.ndarray = field(default_factory=lambda: np.ones(0))
+
+    @property
+    def is_wide_weight(self) -> bool:
+        """Whether it is a parameter in fp32, where some update of some parameter is always too small."""
+        return self.ref.dtype.itemsize > 2 and self.ref.storage.role == "parameter"
 
     def choose_positions(self, exact: torch.Tensor) -> None:
         """Picks the entries to judge: all of a small tensor, or a sample and the extremes of a large one."""
@@ -60,15 +74,26 @@ class OutcomeTensor:
         self.weights = np.ones(len(self.positions))
         self.weights[: len(chosen[0])] = count / len(chosen[0])
 
+    def lines(self) -> list[np.ndarray]:
+        """Returns three labels for each judged entry: one that all share, its row, and its column."""
+        flat = np.arange(len(self.weights)) if self.positions is None else self.positions.cpu().numpy()
+        return [0 * flat, *np.divmod(flat, plain(self.actual).shape[-1:].numel())]
+
     def values(self, x: torch.Tensor) -> np.ndarray:
         """Returns the judged entries of x, in float64."""
         x = plain(x).flatten() if self.positions is None else plain(x).take(self.positions)
         return x.to("cpu", torch.float64, copy=True).numpy()
 
 
+Values = dict[OutcomeTensor, np.ndarray]  # the judged entries of each tensor
+
+
 @dataclass(eq=False)
 class Outcome:
-    """A result, or the same result of every layer. An "update" is the change of a running value."""
+    """A result, or the same result of every layer.
+
+    An "update" is the change of a running value, and a "variation" is how a result's entries differ.
+    """
 
     name: str
     role: str
@@ -85,9 +110,8 @@ class Outcome:
         if self.tolerance is not None:
             return self.tolerance
         harm = thresholds.ROUNDOFFS * roundoff
-        if (
-            self.in_nats
-        ):  # storing a log-probability of −10 already costs several roundoffs of the probability
+        # Storing a log-probability of −10 already costs several roundoffs of the probability.
+        if self.in_nats:
             harm = min(thresholds.FAULTY_ROUNDOFFS * roundoff, thresholds.COARSE)
         return thresholds.NOTICEABLE_FOR.get(self.role, max(thresholds.NOTICEABLE, harm))
 
@@ -119,10 +143,13 @@ class Outcome:
         judged = np.isfinite(exact) & ~(mask_entries(exact) & np.isclose(got, exact, rtol=0.01))
         if not judged.any() or not (got != exact)[judged].any():
             return 0.0
+        if self.role == "variation":
+            return max(
+                lost_variation(got[judged], exact[judged], line[judged]) for line in self.parts[0].lines()
+            )
         got, exact, weights = got[judged], exact[judged], weights[judged] / weights[judged].sum()
-        if (
-            self.role == "update"
-        ):  # only the part along the exact change counts, so stochastic rounding passes
+        # Only the part along the exact change counts, so that unbiased noise passes.
+        if self.role == "update":
             direction = exact / (abs(exact).max() or 1)
             if not direction.any():
                 return 0.0
@@ -182,24 +209,65 @@ def find_outcomes(results: list[Result], ops: list[Op], tolerance: float | None)
         if not result.actual.numel():
             continue
         if key not in seen:
-            add(
-                layer_pattern(result.name),
-                result.role,
-                OutcomeTensor(result.ref, result.actual, owner=result.owner),
-            )
+            part = OutcomeTensor(result.name, result.ref, result.actual, owner=result.owner)
+            add(layer_pattern(result.name), result.role, part)
         may_run = result.ref.dtype.is_floating_point and (key not in seen or result.role == "state")
         if may_run and (running := running_value(result, lengths)):
-            part = OutcomeTensor(result.ref, result.actual, *running)
-            # In fp32 some update of some parameter is always too small. It is a fault if most are.
-            pooled = result.ref.dtype.itemsize > 2 and result.ref.storage.role == "parameter"
-            add(f"the change in {'the parameters' if pooled else layer_pattern(result.name)}", "update", part)
+            part = OutcomeTensor(f"the change in {result.name}", result.ref, result.actual, *running)
+            add(
+                "the change in the parameters" if part.is_wide_weight else layer_pattern(part.name),
+                "update",
+                part,
+            )
         seen.add(key)
     return list(outcomes.values())
 
 
-def noise_gradients(
-    actual: dict[OutcomeTensor, np.ndarray], exact: dict[OutcomeTensor, np.ndarray]
-) -> list[OutcomeTensor]:
+def singled_out(outcome: Outcome, actual: Values, exact: Values) -> list[Outcome]:
+    """Returns the outcome, with each layer that is far more wrong than most as an outcome of its own."""
+
+    def of(parts: list[OutcomeTensor], name: str) -> Outcome:
+        return replace(outcome, name=name, parts=parts, exact=np.concatenate([exact[part] for part in parts]))
+
+    whole, names = of(outcome.parts, outcome.name), [part.name for part in outcome.parts]
+    if len(set(names)) == 1:
+        return [of(outcome.parts, names[0])]
+    if (
+        outcome.parts[0].is_wide_weight
+        and whole.error(np.concatenate([actual[p] for p in whole.parts])) < whole.limit()
+    ):
+        return [whole]
+    errors = {part: of([part], part.name).error(actual[part]) for part in outcome.parts}
+    bar = max(outcome.limit(), thresholds.STANDS_OUT * median_low(errors.values()))
+    wrong = dict.fromkeys(part.name for part, error in errors.items() if error > bar)
+    alone = [of([part for part in errors if part.name == name], name) for name in wrong]
+    rest = [part for part in errors if part.name not in wrong]
+    return [*alone, of(rest, outcome.name)] if rest else alone
+
+
+def collapsed(outcomes: list[Outcome], actual: Values, exact: Values, no_signal: set[Op]) -> list[Outcome]:
+    """Returns a "variation" outcome for each result that is near its exact values, but has lost their spread.
+
+    A running value is judged by its change instead, and what comes from `no_signal` has no spread to lose.
+    """
+    running = {part.ref for outcome in outcomes for part in outcome.parts if part.chain}
+    variations = []
+    for outcome in outcomes:
+        if outcome.role not in ("returned", "read", "state") or outcome.in_nats:
+            continue
+        for part in outcome.parts:
+            if not part.ref.is_real or part.ref in running or part.ref.storage.role == "parameter":
+                continue
+            whole = replace(outcome, parts=[part], exact=exact[part])
+            variation = replace(whole, name=f"the variation in {part.name}", role="variation")
+            is_near = whole.error(actual[part]) < thresholds.LARGEST_CLEAN
+            is_lost = is_near and variation.error(actual[part]) >= thresholds.NOTICEABLE_FOR["variation"]
+            if is_lost and no_signal.isdisjoint(upstream(whole.writers, thresholds.NEARBY)):
+                variations.append(variation)
+    return variations
+
+
+def noise_gradients(actual: Values, exact: Values) -> list[OutcomeTensor]:
     """Returns the gradients that are zero but for rounding, as that of a bias before a norm is."""
     sizes = {part: abs(values).max() for part, values in actual.items() if part.owner}
     largest = max((abs(exact[part]).max() for part in sizes), default=0)

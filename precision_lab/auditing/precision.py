@@ -36,7 +36,6 @@ class Precision(NamedTuple):
         return self.highest < 1e30
 
 
-@cache
 def of_format(format: Format) -> Precision:
     top = format.max
     return Precision(

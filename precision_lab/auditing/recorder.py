@@ -197,6 +197,9 @@ class Recorder(torch_private.DispatchMode):
             target = self.ref(values, made=True)
             op = Op(name, kernel, [read], {}, [read], [], [target], self.locator.here())
             op.precision, op.only_rounds = of_format(format), True
+            if name == "cast":  # only stochastic rounding takes equal values to different ones
+                halfway = torch.full((64,), 1 + format.eps / 2, dtype=torch.float32, device=x.device)
+                op.stochastic = len(kernel(halfway).unique()) > 1
             self._append(op, [values])
             return result
 

@@ -10,6 +10,7 @@ from . import aten
 from .error_measures import evenly_spaced
 from .experiments import Experiments
 from .format_steps import bounds_of
+from .outcomes import Outcome
 from .precision import Precision
 from .replay import Replay
 from .sites import Site
@@ -23,7 +24,7 @@ MEASURED_OPS, MEASURED_VALUES = 64, 1 << 16
 class SiteStatistics:
     """What a site's rounding does to the exact values that reach it."""
 
-    out_of_range: list[Op] = field(default_factory=list)
+    overflowing: list[Op] = field(default_factory=list)
     count: int = 0
     too_large: int = 0
     too_small: int = 0
@@ -65,8 +66,14 @@ def _rounded(x: np.ndarray, precision: Precision) -> np.ndarray:
     return np.ldexp(np.rint(mantissa * steps) / steps, exponent)
 
 
-def measure_site(experiments: Experiments, site: Site) -> SiteStatistics:
-    """Returns the statistics of some of the site's ops, from one more run of the shadow."""
+def measure_site(experiments: Experiments, site: Site, outcome: Outcome) -> SiteStatistics:
+    """Returns the statistics of some of the site's ops, from one more run of the shadow.
+
+    Where the site changes many tensors in place, as an optimiser does, only the outcome's are measured.
+    """
+    harmed = {part.ref.storage for part in outcome.parts if part.ref.storage.name}
+    targets = {op: ref for op in site.ops for ref in op.writes if ref.storage in harmed}
+    site = Site(list(targets)) if targets else site
     precision, statistics = site.precision, SiteStatistics()
     most = MEASURED_OPS if experiments.is_cheap else MEASURED_OPS // 8
     overflowing = [op for op in site.ops if op in experiments.too_large]
@@ -76,7 +83,7 @@ def measure_site(experiments: Experiments, site: Site) -> SiteStatistics:
 
     def before(replay: Replay, op: Op) -> None:
         if op in updates:
-            shape = op.targets[0].shape
+            shape = targets.get(op, op.targets[0]).shape
             tensors = [replay.read(ref) for ref in op.operands if ref.is_real]
             operands[op] = [_values(x.expand(shape)) for x in tensors if _broadcasts(x.shape, shape)]
             operands[op] += [np.array(float(arg)) for arg in op.args[1:2] if isinstance(arg, int | float)]
@@ -84,7 +91,7 @@ def measure_site(experiments: Experiments, site: Site) -> SiteStatistics:
     def after(replay: Replay, op: Op) -> None:
         terms = operands.pop(op, None)
         if terms:
-            _tally_addends(statistics, _values(replay.read(op.targets[0])), terms, precision)
+            _tally_addends(statistics, _values(replay.read(targets.get(op, op.targets[0]))), terms, precision)
         if op not in ops:
             return
         # Type promotion rounds an integer operand to the float's dtype before the arithmetic.
@@ -136,8 +143,8 @@ def _tally_range(statistics: SiteStatistics, x: torch.Tensor, op: Op, precision:
         highest = highest if high is None else high
     large, small = size[(values < lowest) | (values > highest)], size[size < precision.smallest / 2]
     statistics.count += x.numel()
-    if len(large) + len(small):
-        statistics.out_of_range.append(op)
+    if len(large):
+        statistics.overflowing.append(op)
     statistics.too_large += len(large)
     statistics.too_small += len(small)
     if len(size):

@@ -67,6 +67,7 @@ class Op:
     exact_form: Callable[..., Any] | None = None  # a clamp without the bounds that only a format needs
     fits: bool = False  # a cast to 8 bits or to integers, whose actual operand was within the range
     noise: tuple[int, ...] = ()  # its targets that are zero but for rounding, and stay zero in replays
+    stochastic: bool = False  # it rounds up or down at random, or prepares that
     modular: bool = False  # integer arithmetic that is meant to wrap
     rounds_inside: bool = False  # its kernel loses more than one rounding of the result would
     narrowed_to: Format | None = None  # what a float32 product's kernel rounded its operands to

@@ -41,3 +41,9 @@ def sample(x: torch.Tensor) -> torch.Tensor:
     if x.numel() <= SAMPLE_SIZE:
         return x.clone()
     return x.take(sample_positions(x.numel(), SAMPLE_SIZE, x.device))
+
+
+def is_level(x: torch.Tensor) -> bool:
+    """Returns whether all the values lie within a tenth of their mean."""
+    x = x.double()
+    return bool(((x - x.mean()).abs() <= x.mean().abs() / 10).all())

@@ -8,9 +8,9 @@ of one rounding: 0.39% in bf16, 0.049% in fp16 and 6e-8 in fp32.
 
 # Nothing smaller is a fault, unless the caller asks for it: kernels and summation orders differ by less.
 NOTICEABLE = 0.002
-# Two kinds of result need more. Stochastic rounding and weight decay lose part of a weight's change on
-# purpose, and a table of sines is used in sums that average its error away.
-NOTICEABLE_FOR = {"update": 0.25, "table": 0.08}
+# Some results need more. Weight decay loses part of a weight's change on purpose, and a table of sines is
+# used in sums that average its error away. A signal that keeps only a few levels has lost half its variation.
+NOTICEABLE_FOR = {"update": 0.25, "table": 0.08, "variation": 0.5}
 # Any sum with mixed signs does a few unit roundoffs of harm. A site that does this many is looked into.
 ROUNDOFFS = 5
 # A site can be a fault from this many roundoffs (five lost bits), or from COARSE in a format with few bits.
@@ -48,6 +48,8 @@ FEW_ENTRIES = 16
 CLIPPING_FOR_BITS = {6: 0.08, 4: 0.25, 3: 0.5, 0: 0.9}
 # Ops within this many steps of a culprit, with the same harm, only repeat it.
 NEARBY = 8
+# A loss scale leaves this factor between the rms of a gradient and the top of the range, for its outliers.
+HEADROOM = 256
 
 # What a site does to its values
 
@@ -78,6 +80,11 @@ MASK = -9900.0
 # A gradient is measured against at least this share of all gradients' size, and a weight's change is ignored
 # below the second share of the largest change. Such tensors are zero but for rounding, as a key's bias is.
 SMALL_GRADIENT, SMALL_CHANGE = 0.01, 1e-3
+# Entries that differ by less than this share of the largest do so through float64's own rounding.
+SMALLEST_VARIATION = 1e-13
+# A loop converges if its last step is this many times shorter than its middle one. What it has left to go is
+# then at most this many of its last steps.
+CONVERGES, STEPS_LEFT = 2, 1000
 # A result is zero in exact arithmetic if the shadow shrinks it by this much, as its finer rounding would.
 # Gradients and state may have passed through a square root.
 RESIDUE, RESIDUE_OF_STATE = 1e-7, 1e-4

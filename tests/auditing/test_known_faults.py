@@ -106,4 +106,4 @@ def test_the_held_out_set():
     assert (len(faults), len(healthy)) == (49, 15)
     assert named >= 0.85 * len(faults)
     assert sum(report.verdict == "clean" for report in reports) == 0
-    assert sum(report.verdict == "faulty" for report in fixes) <= 1  # a solver's residual, as the docs say
+    assert sum(report.verdict == "faulty" for report in fixes) == 0

@@ -41,13 +41,13 @@ def _family_trace(search: Search, family: str, points: pd.DataFrame) -> Spec:
         "type": "scatter",
         "mode": mode,
         "name": f"{family} layers wide" if family == ENDS else family,
-        "x": finite(points.time),
+        "x": finite(points[search.cost]),
         "y": finite(points[search.metric]),
         "customdata": points.index.tolist(),
         "text": commonest_recipes,
         "textposition": "top center",
         "hovertext": [
-            f"{point.family}: {point[search.metric]:.3g}, with {point.share:.0%} of the FLOPs narrowest"
+            f"{point.family}: {point[search.metric]:.3g}, with {point.share:.0%} narrowest"
             for _, point in points.iterrows()
         ],
         "hoverinfo": "text",
@@ -74,11 +74,11 @@ def frontier_panel(search: Search, selected: int | None = None) -> Panel:
     points, metric = search.points, search.metric
     traces = []
     if selected is not None:
-        traces.append(_ring(points.time[selected], points[metric][selected]))
+        traces.append(_ring(points[search.cost][selected], points[metric][selected]))
     for family in FAMILIES:
         # The line through the searched plans also passes through the chosen one.
         families = [SEARCHED, CHOSEN] if family == SEARCHED else [family]
-        members = points[points.family.isin(families)].sort_values("time")
+        members = points[points.family.isin(families)].sort_values(search.cost)
         if not members.empty:
             traces.append(_family_trace(search, family, members))
     y = {
@@ -87,9 +87,8 @@ def frontier_panel(search: Search, selected: int | None = None) -> Panel:
         "tickformat": ".0e" if points[metric].abs().min() < 1e-4 else "~g",  # longer labels would not fit
         **axis_title("KL, nats" if metric == "kl" else "change of the loss"),
     }
-    return Panel(
-        "Quality against cost, on held-out batches", traces, axis_title("estimated matmul time ÷ bf16"), y
-    )
+    cost = "estimated matmul time" if search.cost == "time" else "the cache's memory"
+    return Panel("Quality against cost, on held-out batches", traces, axis_title(f"{cost} ÷ bf16"), y)
 
 
 def _shortened(name: str) -> str:
@@ -197,12 +196,12 @@ def plan_panel(
     )
 
 
-def unmeasured_at(frontier: Panel, time: float) -> Panel:
+def unmeasured_at(frontier: Panel, cost: float) -> Panel:
     """Returns the frontier, with a line at the cost of a plan whose quality is not known yet."""
-    line = vertical_line(time, color=FAMILIES[EDITED][0], dash="dot")
+    line = vertical_line(cost, color=FAMILIES[EDITED][0], dash="dot")
     return frontier._replace(
         shapes=[line],
-        labels=[{"text": "your edit", "x": time, "y": 0, "yanchor": "bottom", "xanchor": "right"}],
+        labels=[{"text": "your edit", "x": cost, "y": 0, "yanchor": "bottom", "xanchor": "right"}],
     )
 
 

@@ -77,6 +77,7 @@ class ScaleRule(NamedTuple):
     empty_step: float = 1.0  # the scale of a block of zeros
     scale_max: float = 0.0  # under two levels, the block scale that the tensor's amax gets; otherwise 0
     scale_format_max: float = 0.0
+    fixed_amax: float = 0.0  # under two levels, what stands in for the tensor's amax, if it is not 0
 
 
 def uniform(index: Lanes, key_low: Lanes, key_high: Lanes) -> Lanes:
@@ -186,9 +187,16 @@ def step_scales(span: Lanes, rule: ScaleRule) -> Any:
     return minimum(divide(like(span, 1.0), decode), FLOAT32_MAX), decode
 
 
+def outer_amax(tensor_amax: Lanes, rule: ScaleRule) -> Lanes:
+    """Returns the amax that the second level is made for."""
+    fixed = like(tensor_amax, rule.fixed_amax)
+    return where(fixed > 0, fixed, tensor_amax)
+
+
 def outer_encode_scale(tensor_amax: Lanes, rule: ScaleRule, grid: Grid) -> Lanes:
     """Returns the encode scale of the second level, which all the blocks share."""
-    return quotient_scale(like(tensor_amax, grid.largest) * rule.scale_max, tensor_amax, FLOAT32_MAX)
+    largest = like(tensor_amax, grid.largest) * rule.scale_max
+    return quotient_scale(largest, outer_amax(tensor_amax, rule), FLOAT32_MAX)
 
 
 def two_level_encode(decode: Lanes, tensor_amax: Lanes, rule: ScaleRule, grid: Grid) -> Lanes:
@@ -243,7 +251,7 @@ def outer_scale(tensor_amax: Lanes, rule: ScaleRule, grid: Grid) -> Lanes:
     """Returns the decode scale that all blocks share: NVFP4's second level, and otherwise 1."""
     scale = like(tensor_amax, 1.0)
     if rule.scale_max > 0:
-        scale = divide(tensor_amax, like(tensor_amax, grid.largest) * rule.scale_max)
+        scale = divide(outer_amax(tensor_amax, rule), like(tensor_amax, grid.largest) * rule.scale_max)
     return scale
 
 

@@ -15,6 +15,7 @@ from .arithmetic import (
     Lanes,
     ScaleRule,
     derive_scales,
+    outer_amax,
     outer_encode_scale,
     round_nearest,
     step_scales,
@@ -72,7 +73,7 @@ def add_nvfp4_error(
     NaN adds nothing.
     """
     x = where(x == x, x, 0.0)
-    value = round_nearest(x * encode, grid) * decode * tensor_amax
+    value = round_nearest(x * encode, grid) * decode * outer_amax(tensor_amax, rule)
     error = absolute(divide(value, like(x, grid.largest) * rule.scale_max) - x)
     if rule.kind == LEAST_SQUARES:
         error = error * error

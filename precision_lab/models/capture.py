@@ -40,6 +40,7 @@ class Use(NamedTuple):
     is_convolution: bool
     fused: tuple[str, ...]  # the layers whose weights were concatenated into this one
     flops: int  # of all three products
+    cached_values: int = 0  # of attention's K and V
 
     @property
     def is_attention(self) -> bool:
@@ -230,6 +231,7 @@ class Capture:
                 is_convolution=False,
                 fused=(),
                 flops=3 * attending.flops,
+                cached_values=attending.k.numel() + attending.v.numel(),
             )
             self._add(use, attending, zeros)
         return AttentionCall(site, RECIPES["fp32"]), zeros

@@ -59,29 +59,37 @@ def find_causes(
     return table[["recipe", "layer", *COLUMNS]].reset_index(drop=True)
 
 
-def wider(run: Emulation, layer: str) -> str:
-    """Returns the preset that keeps a layer wide: "bf16", or "fp32" if it has 16 bits already."""
-    sites = [layer, *(joined(layer, str(i)) for i in range(run.layers.stacks.get(layer, 0)))]
-    inside = sites + [site for site, _ in run.work.covered if site.startswith(f"{layer}.")]
-    recipes = [(site, chosen) for site in inside if (chosen := run.plan[site])]
-    is_narrow = any(
-        chosen.has_narrow_attention if is_attention(site) else chosen.is_narrow for site, chosen in recipes
-    )
-    return "bf16" if is_narrow else "fp32"
+def _wider(chosen: Recipe, site: str) -> Recipe:
+    """Returns the preset that rounds nothing which this recipe does not.
+
+    That is the recipe's own dtype, or fp32 if the site has no narrower cast to remove.
+    """
+    is_narrow = chosen.has_narrow_attention if is_attention(site) else chosen.is_narrow
+    preset = chosen.param_dtype.name if is_narrow and chosen.param_dtype == chosen.output_dtype else "fp32"
+    attention = preset if chosen.attention else "fp32" if chosen.kv_cache else None
+    return recipe(preset, convolutions=chosen.convolutions, attention=attention)
+
+
+def widened(run: Emulation, layers: Iterable[str]) -> dict[str, Recipe]:
+    """Returns a wide recipe for each of these layers and of those inside them, where the plan has one."""
+    layers = list(layers)
+    require_matches([escape(layer) for layer in layers], run.layers)
+    wide = {}
+    for layer in layers:
+        experts = [joined(layer, str(i)) for i in range(run.layers.stacks.get(layer, 0))]
+        inside = [site for site, _ in run.work.covered if site.startswith(f"{layer}.")]
+        for name in [layer, *run.work.fused_with.get(layer, ()), *experts, *inside]:
+            if chosen := run.plan[name]:
+                wide[name] = _wider(chosen, name)
+    return wide
 
 
 def plan_keeping_wide(run: Emulation, layers: Iterable[str]) -> dict[str, Recipe]:
     """Returns the run's plan with these layers, and all inside them, wide, whichever globs name them."""
-    layers, plan = list(layers), dict(run.plan.recipes)
-    require_matches([escape(layer) for layer in layers], run.layers)
-    covered = [site for site, _ in run.work.covered]
-    for layer in layers:
-        preset = wider(run, layer)
-        wide = recipe(preset, **Reach.of(run.plan.recipes.values()).settings(preset))
-        inside = [site for site in covered if site.startswith(f"{layer}.")]
-        for name in [layer, *run.work.fused_with.get(layer, ()), *inside]:
-            if Plan(plan, run.layers)[name] != wide:
-                for alias in run.layers.aliases(name):
-                    plan.pop(escape(alias), None)
-                plan[escape(name)] = wide
-    return plan
+    plan = run.plan
+    for name, wide in widened(run, layers).items():
+        if plan[name] != wide:
+            aliases = list(map(escape, run.layers.aliases(name)))
+            others = {glob: chosen for glob, chosen in plan.recipes.items() if glob not in aliases}
+            plan = Plan(others | {escape(name): wide}, run.layers)
+    return dict(plan.recipes)

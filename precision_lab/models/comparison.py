@@ -10,16 +10,16 @@ import pandas as pd
 import torch
 
 from .. import recipes
-from ..common import torch_private
 from ..common.display import Displayed, percent
 from ..common.errors import require_choice
 from ..common.progress import Progress, counting
 from ..recipes import Recipe
-from .causes import find_causes, plan_keeping_wide, wider
+from .causes import find_causes, plan_keeping_wide, widened
 from .coverage import share_text
 from .emulate import Emulation
 from .layers import is_attention
 from .measuring import RecipeMeasurement, measure, settled_run
+from .metrics import HARMFUL
 from .model_runner import ModelRunner
 
 YARDSTICK = "bf16"
@@ -50,7 +50,6 @@ class Comparison(Displayed):
         for metric in "kl", "grad_error":
             self.summary[f"{metric}_vs_bf16"] = self.summary[metric] / self.summary[metric][YARDSTICK]
         self._kept_wide: dict[tuple[str, frozenset[str]], pd.Series] = {}
-        self._model_state = self._state_of_model()
 
     @property
     def has_gradients(self) -> bool:
@@ -63,16 +62,14 @@ class Comparison(Displayed):
             (name for name in ("kl", "output_error") if self.summary[name].notna().any()), "loss_change"
         )
 
-    def _state_of_model(self) -> list[Any]:
-        model = self._runner.model
-        versions = [None if p.is_inference() else torch_private.version_of(p) for p in model.parameters()]
-        return [[] if self._runner.group else versions, [module.training for module in model.modules()]]
-
-    def _require_same_model(self) -> None:
-        if self._state_of_model() != self._model_state:
-            raise RuntimeError(
-                "The model has been trained or changed since this comparison. Compare it again."
-            )
+    @property
+    def harm_of_bf16(self) -> str:
+        """A sentence on how far bf16 itself moves the outputs, or "" if that is as little as usual."""
+        gap = self.summary.loc[YARDSTICK, self.metric]
+        if self.metric not in HARMFUL or gap < HARMFUL[self.metric]:
+            return ""
+        size = percent(gap) if self.metric == "output_error" else f"{gap:.3g}"
+        return f"bf16 itself harms this model, so it is no yardstick: its {GAPS[self.metric]} is {size}. "
 
     @cached_property
     def causes(self) -> pd.DataFrame:
@@ -81,7 +78,7 @@ class Comparison(Displayed):
         `share` is of the outputs' gap, and is the sum of `x` and `weight`. `gradient_share` is of the
         gradients' squared error, and is the sum of the three columns after it.
         """
-        self._require_same_model()
+        self._runner.require_unchanged()
         advance = counting(len(self._batches), Progress("causes"))
         return find_causes(self._runner, self._batches, self.runs, advance)
 
@@ -93,7 +90,7 @@ class Comparison(Displayed):
         return str(shares.idxmax()) if shares.max() > 0 else None
 
     def plan_keeping_wide(self, recipe: str, layers: Iterable[str] | str) -> dict[str, Recipe]:
-        """Returns the recipe as a plan, with these layers in bf16, or in fp32 if they are 16-bit already."""
+        """Returns the recipe as a plan, in which these layers lose their casts and gain no rounding."""
         require_choice("recipe", recipe, self.runs)
         return plan_keeping_wide(self.runs[recipe], [layers] if isinstance(layers, str) else layers)
 
@@ -101,7 +98,7 @@ class Comparison(Displayed):
         """Returns the row that `summary` would have for `plan_keeping_wide`, from real passes."""
         layers = [layers] if isinstance(layers, str) else list(layers)
         if not self.has_measured(recipe, layers):
-            self._require_same_model()
+            self._runner.require_unchanged()
             plan = self.plan_keeping_wide(recipe, layers)
             run = settled_run(self._runner, plan, self.runs[recipe].backend)
             advance = counting(len(self._batches), Progress("keep wide"))
@@ -127,9 +124,7 @@ class Comparison(Displayed):
             if not before > 0 or not self.tensors.loc[recipe].rel_error.any():
                 return f"No layer changes the {results} under {recipe}."
             return (
-                f"The {GAPS[metric]} under {recipe} is {show(before)}, but no layer's share can be "
-                f"estimated: no gradient leads from the {results} to a quantised layer. "
-                "Try keep_wide on some layers."
+                f"The {GAPS[metric]} under {recipe} is {show(before)}, and no layer causes any of it alone."
             )
 
         layers = [str(top)] if layers is None else list(layers)
@@ -140,7 +135,9 @@ class Comparison(Displayed):
         else:
             named = f"These {len(layers)} layers"
             them, overflow, cause = "them", "overflow", "cause"
-        wide = " or ".join(sorted({wider(self.runs[recipe], layer) for layer in layers}))
+        wide = " or ".join(
+            sorted({each.name for each in widened(self.runs[recipe], layers).values()} or ["fp32"])
+        )
         experiment = f"keeping {them} in {wide} takes the {GAPS[metric]} from {show(before)} to {show(after)}"
         if math.isfinite(after) and not math.isfinite(before):
             return f"{named} {overflow} under {recipe}; {experiment}."
@@ -160,7 +157,7 @@ class Comparison(Displayed):
 
         The rest of the model is in full precision, or under the named recipe.
         """
-        self._require_same_model()
+        self._runner.require_unchanged()
         wide = recipes.recipe("fp32", convolutions=True, attention="fp32" if is_attention(layer) else None)
         plan = wide if recipe is None else self.runs[recipe].plan.recipes
         backend = "auto" if recipe is None else self.runs[recipe].backend
@@ -171,7 +168,7 @@ class Comparison(Displayed):
         return {tensor: x.float() for (name, tensor), x in run.captured.items() if name == layer}
 
     def _title(self) -> str:
-        return "Each recipe against full precision (± standard error over the batches)"
+        return f"{self.harm_of_bf16}Each recipe against full precision (± standard error over the batches)"
 
     def _rows(self) -> Iterator[tuple[str, ...]]:
         columns: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -189,6 +186,8 @@ class Comparison(Displayed):
         shown = [name for name in columns if self.summary[name].notna().any()]
         if self.metric == "kl":
             shown.remove("output_error")
+        if self.harm_of_bf16 and "kl_vs_bf16" in shown:
+            shown.remove("kl_vs_bf16")
         yield "recipe", *(columns[name][0] for name in shown)
         for name, row in self.summary.iterrows():
             yield str(name), *(_with_error(row, column, columns[column][1]) for column in shown)

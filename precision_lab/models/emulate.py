@@ -33,7 +33,7 @@ from .run import Run
 from .shards import stream_of
 from .site_call import SiteCall
 from .tracer import Tracer
-from .unreached import require_no_te_layers, require_reachable, require_reached
+from .unreached import require_no_latent_cache, require_no_te_layers, require_reachable, require_reached
 
 if TYPE_CHECKING:
     import pandas
@@ -78,12 +78,13 @@ class Emulation(Run, Displayed):
     def __init__(self, model: nn.Module, plan: PlanLike, **settings: Any) -> None:
         super().__init__(Layers(model), plan, **settings)
         require_no_te_layers(self.layers)
+        require_no_latent_cache(self.plan, self.layers)
         require_reachable(self.plan, self.layers)
         self.work = Coverage()
         self._start_tracer()
         self._undo = ExitStack()
         self._recycler = keep_recycling()  # buffers are recycled for as long as this is held
-        self._reached_all = False  # whether every glob of the plan has reached a product
+        self.reached_all = False  # whether every glob of the plan has reached a product
 
     def _start_tracer(self) -> None:
         self._recipe_plans: dict[int, RecipePlan] = {}
@@ -107,8 +108,8 @@ class Emulation(Run, Displayed):
 
     def __exit__(self, error: object, *_: object) -> None:
         self._undo.close()
-        if error is None and not self._reached_all:
-            self._reached_all = require_reached(self.plan, self.layers, self.work)
+        if error is None and not self.reached_all:
+            self.reached_all = require_reached(self.plan, self.layers, self.work)
 
     # The tracer's `Handler`
 

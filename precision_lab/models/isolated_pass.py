@@ -1,8 +1,11 @@
 """One pass of a user's model in float32, which leaves the model and every random generator as they were."""
 
 import random
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +25,7 @@ from .shards import is_fully_sharded, is_sharded
 from .widening import Widened, is_narrow, stored
 
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
+_TORCHS_ATTRIBUTES = vars(nn.Module()).keys() - {"_buffers"}  # a model may register a buffer as it runs
 
 
 class Selection(NamedTuple):
@@ -130,20 +134,55 @@ def _would_save_scores(args: tuple[Any, ...]) -> bool:
     return not any(torch_private.enclosing_checkpoints())
 
 
-def _hold_generators(model: nn.Module, undo: ExitStack) -> None:
-    """Makes `undo` restore the global generators of torch, NumPy and Python, and those that modules hold."""
+def _restore(container: Any, saved: Any) -> None:
+    if isinstance(container, dict):  # it is never empty meanwhile, since another thread may read it
+        for key in container.keys() - saved.keys():
+            del container[key]
+    else:
+        container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def _hold_state(model: nn.Module, undo: ExitStack) -> list[torch.Tensor]:
+    """Makes `undo` restore the random generators, and the modules' attributes with what they contain.
+
+    It returns the tensors among those, which are copied only if they are written to.
+    """
     undo.enter_context(torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}))
     if any(p.is_mps for p in model.parameters()):
         undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(random.setstate, random.getstate())
-    for value in (value for module in model.modules() for value in vars(module).values()):
-        if isinstance(value, np.random.Generator):
+    waiting, seen, tensors = list[Any](), set[int](), []
+    for attributes in map(vars, model.modules()):
+        undo.callback(_restore, attributes, attributes.copy())
+        waiting += map(attributes.get, attributes.keys() - _TORCHS_ATTRIBUTES)
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict):
+            undo.callback(_restore, value, value.copy())
+            waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            waiting += value
+        elif isinstance(value, SimpleNamespace) or (
+            is_dataclass(value) and type(getattr(value, "__dict__", 0)) is dict
+        ):
+            waiting.append(vars(value))
+        elif (
+            type(value) is torch.Tensor and value.layout == torch.strided and torch_private.has_storage(value)
+        ):
+            tensors.append(value.data)
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            undo.callback(np.copyto, value, value.copy())
+        elif isinstance(value, np.random.Generator):
             undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
         elif isinstance(value, np.random.RandomState | torch.Generator):
             undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
         elif type(value) is random.Random:
             undo.callback(value.setstate, value.getstate())
+    return tensors
 
 
 def _stand_in(parameter: torch.Tensor, module: nn.Module) -> torch.Tensor:
@@ -182,10 +221,10 @@ def _require_float32(module: nn.Module, _: Any) -> None:
 
 @contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Runs the model eagerly in its own precision, and restores its buffers and all generators afterwards."""
+    """Runs the model eagerly in its own precision, and restores its state and all generators afterwards."""
     with ExitStack() as undo:
         undo.enter_context(running_eagerly())
-        _hold_generators(model, undo)
+        _hold_state(model, undo)
         _replace_tensors(model, False, undo)
         yield
 
@@ -211,11 +250,11 @@ def isolated_pass(
             module.reshard()
             undo.callback(module.reshard)
             undo.enter_context(module.register_forward_pre_hook(_require_float32))
-        _hold_generators(model, undo)
+        attributes = _hold_state(model, undo)
         plain = [p for p in model.parameters() if type(p) is nn.Parameter and p.layout == torch.strided]
         for parameter in plain:
             undo.callback(setattr, parameter, "data", parameter.data)  # the model may rebind it
-        isolated = IsolatedPass([parameter.data for parameter in plain], choices or [])
+        isolated = IsolatedPass([*attributes, *(parameter.data for parameter in plain)], choices or [])
         undo.callback(isolated.undo_writes)
         _replace_tensors(model, widen and not sharded, undo)
         yield undo.enter_context(isolated)

@@ -10,6 +10,8 @@ import torch
 
 from ..kernels.mps import float64_device, in_float64
 
+HARMFUL = {"kl": 0.02, "output_error": 0.05}  # gaps that are several times those of a healthy model in bf16
+
 
 class PassOutput(NamedTuple):
     """What one forward pass of the model gave."""

@@ -12,12 +12,13 @@ from torch import nn
 from ..common import torch_private
 from ..common.memory import require_memory
 from ..common.trees import all_tensors, map_tensors
+from ..ops.cast import is_causal_bias
 from ..ops.inputs import cast_inputs
 from .isolated_pass import IsolatedPass, isolated_pass
 from .layers import Layers
 from .metrics import PassOutput, output_metrics
 from .saving import remaking_cheap_results
-from .shards import gathered, group_of, is_sharded
+from .shards import gathered, group_of, holds_values, is_sharded, local_values
 from .unreached import require_no_te_layers
 from .widening import is_narrow
 
@@ -60,6 +61,11 @@ class ModelRunner:
         self._differentiates = False  # whether the model takes gradients in its own forward pass
         self._class_axis = self._find_class_axis(batch)
         self._require_repeats(batch)
+        self._fingerprint = self._model_fingerprint()
+
+    @property
+    def has_logits(self) -> bool:
+        return self._class_axis is not None
 
     @property
     def can_save_less(self) -> bool:
@@ -70,6 +76,20 @@ class ModelRunner:
         """
         has_hooks = bool(list(torch_private.enclosing_checkpoints()))
         return self.group is None and not self._differentiates and not has_hooks
+
+    def _model_fingerprint(self) -> list[Any]:
+        """Returns checksums of the values, since fused optimisers and `.data` skip torch's write counter."""
+        group_of(self.model)  # which leaves the weights sharded
+        names = self.model.state_dict(keep_vars=True).keys()  # a buffer that is not saved is only a cache
+        saved = [*self.model.parameters(), *(x for name, x in self.model.named_buffers() if name in names)]
+        sums = [_checksum(x).to(self.layers.device) for x in map(local_values, saved) if holds_values(x)]
+        return [sums and torch.stack(sums).tolist(), [module.training for module in self.model.modules()]]
+
+    def require_unchanged(self) -> None:
+        if any(self.gathered(self._model_fingerprint() != self._fingerprint)):
+            raise RuntimeError(
+                "The model has been trained or changed since it was measured. Measure it again."
+            )
 
     def gathered(self, value: Any) -> list[Any]:
         """Returns the value of each rank that shares the model."""
@@ -138,7 +158,8 @@ class ModelRunner:
 
     def _own_copy(self, batch: Any) -> Any:
         batch = cast_inputs(batch, "fp32").tree if self.widen else batch
-        return map_tensors(batch, lambda x, _: x.clone())  # the model may write to its input
+        # The model may write to its input.
+        return map_tensors(batch, lambda x, _: x if is_causal_bias(type(x)) else x.clone())
 
     def _call(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
@@ -220,6 +241,12 @@ class ModelRunner:
                 "Two passes of the model in float32 give different results, which would be reported as the "
                 "recipes' error. It has randomness or state that cannot be held still. Try model.eval()."
             )
+
+
+def _checksum(x: torch.Tensor) -> torch.Tensor:
+    """Returns the sum of a tensor's bits."""
+    words = {1: torch.uint8, 2: torch.int16}.get(x.itemsize, torch.int32)
+    return torch.stack([part.view(words).sum() for part in x.flatten().split(1 << 24)]).sum()
 
 
 def _named_part(result: Any, name: str) -> Any:

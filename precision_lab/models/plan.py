@@ -9,6 +9,7 @@ from typing import Any
 
 from ..common.files import save_text
 from ..common.globs import by_precedence, covers, matches
+from ..formats import FP32
 from ..recipes import Recipe, RecipeLike, name_if_preset, recipe
 from ..recipes.storage import Encoder, Functions, MissingFunction, functions_by_name, parse_json
 from .heads import is_head_or_router
@@ -46,6 +47,11 @@ class Plan:
         self._ranks = {glob: rank for rank, glob in enumerate(by_precedence(self.recipes))}
         self._wildcard_globs = [glob for glob in self.recipes if re.search(r"[*?\[]", glob)]
         self._recipe_by_layer: dict[str, Recipe | None] = {}
+        self._idle_heads = [
+            chosen.unquantised
+            for chosen in self.recipes.values()
+            if chosen.wide_heads and chosen.param_dtype == chosen.output_dtype == FP32
+        ]
         for glob, chosen in self.recipes.items():
             for alias in self._aliases(glob):
                 if self.recipes.get(alias, chosen) != chosen:
@@ -66,10 +72,16 @@ class Plan:
     def recipe_for(self, layer: str, convolution: bool) -> Recipe | None:
         """Returns the recipe that a product of this layer follows, or None.
 
-        A convolution follows only a recipe that asks for convolutions.
+        A convolution follows only a recipe that asks for convolutions. A wide head that nothing would round
+        follows none, so that it does not count as covered.
         """
         chosen = self[layer]
-        return chosen if chosen and (chosen.convolutions or not convolution) else None
+        if chosen is None or self.is_idle_head(layer):
+            return None
+        return chosen if chosen.convolutions or not convolution else None
+
+    def is_idle_head(self, layer: str) -> bool:
+        return self[layer] in self._idle_heads
 
     def globs_for(self, layer: str) -> list[str]:
         """Returns every glob that covers the layer, whichever of them wins."""

@@ -69,6 +69,7 @@ class ProductPlan:
         self.dequantizes = recipe.dequantized_backward and name != "fprop"
         is_rounded = any(cast.held is not FP32 for cast in self.casts)
         self.changes_operands = bool(self.dequantizes or self.settings.transform or is_rounded)
+        self.pads = self.settings.schemes[0].hadamard is True
         # Only a weight's scales are worth caching, and a transform can change it at every call.
         self.has_weight = name != "wgrad" and not self.settings.transform
         self.programs: dict[Hashable, Chosen | None] = {}

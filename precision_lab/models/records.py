@@ -44,10 +44,14 @@ class CastSize(NamedTuple):
     values: int
     values_per_token: int = 0  # which are added to `values`
     divisor: float = 0  # where it is not 0, amax over this is a second level of scale
+    second_level: float = 1  # otherwise
+    run: int = 1  # what an expert's tokens are padded to a multiple of
 
     @classmethod
     def of(cls, scheme: Scheme, tokens: int, values: int, values_per_token: int = 0) -> "CastSize":
-        return cls(tokens, values, values_per_token, 0 if scheme.row_scaled else scheme.amax_divisor)
+        divisor = 0 if scheme.row_scaled or scheme.tensor_scale else scheme.amax_divisor
+        run = scheme.hadamard_size or 1
+        return cls(tokens, values, values_per_token, divisor, scheme.tensor_scale or 1, run)
 
 
 def joined_on(device: torch.device, parts: Sequence[Any]) -> torch.Tensor:
@@ -132,7 +136,8 @@ class Records:
         if unread := taken_from(self._unread):
             steps, labels, sizes, totals, ends = zip(*unread, strict=True)
             counts, cpu = list(map(len, labels)), torch.device("cpu")
-            tokens, values, values_per_token, divisors = np.repeat(np.array(sizes, float), counts, 0).T
+            columns = np.repeat(np.array(sizes, float), counts, 0).T
+            tokens, values, values_per_token, divisors, second_levels, runs = columns
             if stacks := [x for x in ends if x is not None]:
                 stops = joined_on(cpu, stacks).numpy()
                 starts = np.roll(stops, 1)
@@ -140,12 +145,12 @@ class Records:
                 tokens[np.repeat([x is not None for x in ends], counts)] = stops - starts
             numbers = joined_on(cpu, totals).numpy()
             with np.errstate(all="ignore"):
-                numbers[:, SCALE] *= np.where(divisors, numbers[:, AMAX] / divisors, 1)
+                numbers[:, SCALE] *= np.where(divisors, numbers[:, AMAX] / divisors, second_levels)
             sized = (
                 np.repeat(steps, counts),
                 np.concatenate(labels),
                 tokens,
-                values + values_per_token * tokens,
+                values + values_per_token * (tokens + -tokens % runs),
             )
             self._rows = np.concatenate([self._rows, np.column_stack([*sized, numbers])[tokens > 0]])
             self._count = len(self._rows)

@@ -180,15 +180,11 @@ class Scalers:
             found.update(zip(bank.slots, scales, strict=False))
         return found
 
-    def calibrate(self, slots: Slots, x: torch.Tensor) -> None:
-        """Gives one tensor with no history the scale that x needs."""
+    def put(self, slots: Slots, scaler: DelayedScaler) -> None:
+        """Replaces the state of one tensor."""
         self.keep(slots)
-        if not slots.bank.scales.on_host(slots, False):
-            with self._lock, _unseen():
-                [scaler] = slots.bank.scalers(slots.keys)
-                scaler.quantize(x)
-                scaler.update()
-                slots.bank.put({slots.keys[0]: scaler})
+        with self._lock, _unseen():
+            slots.bank.put({slots.keys[0]: scaler})
 
     def update(self, backward: bool, device: torch.device) -> None:
         """Ends the step for the gradients, or for the tensors of the forward pass."""

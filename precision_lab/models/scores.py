@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from ..backends.dispatch import contract
 from ..kernels.mps import float64_device, in_float64
 from ..ops.fp32 import fp32_matmul
 from ..recipes import OPERANDS, RECIPES, Recipe
+from .alone import Choose, measure_alone
 from .attention.call import Attending, AttentionCall
 from .capture import WHOLE, Capture, Reach, Start, Use, Visit
 from .layers import Layers
@@ -43,7 +45,6 @@ EFFECTS = ("forward", "gradient_by_forward", "gradient")
 TENSORS = ("x", "weight", "dy")
 COLUMNS = [f"{effect} {tensor}" for effect in EFFECTS for tensor in TENSORS]
 
-Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
 Projections = Mapping[str, Callable[[torch.Tensor], torch.Tensor]]  # a linear function for each effect
 
 
@@ -134,6 +135,7 @@ class _Passes:
         self._seed, self._nudge, self._detailed = seed, nudge, detailed
         self.choices: Any = None
         self.positions = 0.0  # the batch's weight in a mean
+        self.missed: dict[str, list[Use]] = {}  # the uses of the layers whose effect no probe shows
         self._uses: list[Use] = []
         self._is_checkpointed = False
         self._carried: list[Any] = []
@@ -179,13 +181,36 @@ class _Passes:
             starts = chain(_probes(output, self._seed), losses)
             gradients = capture.gradients(output, starts, stretch, self._carried)
             count, probes = 1 if output.output is None else PROBES, list[_Directions]()
+            silent: list[int] = []
             for number in range(count):
                 arrived = next(gradients)
+                silent = silent if number else self._note_missed(capture.uses[stretch], arrived)
+                for place in silent:  # noise still shows how an error is shared between the operands
+                    arrived[place] = torch.randn_like(arrived[place])
                 probes = probes or [_Directions(x, count) for x in arrived]
                 probes = [directions.put(number, x) for directions, x in zip(probes, arrived, strict=True)]
                 del arrived
             dys = next(gradients, [None] * len(probes))
         return [_Sensitivity({"forward": each}, dy) for each, dy in zip(probes, dys, strict=True)]
+
+    def _note_missed(self, uses: list[Use], gradients: list[torch.Tensor]) -> list[int]:
+        """Notes the layers that choose, and those that no gradient reaches, whose places it returns.
+
+        A gradient does not show what a change of choice does, such as a token's going to another expert.
+        """
+        reached = _stacked([x.any() for x in gradients], gradients[0].device).tolist() if uses else []
+        # One expert of a stack may have had nothing but padding.
+        stacks = {
+            use.layer
+            for use, is_reached in zip(uses, reached, strict=True)
+            if is_reached and use.site != use.layer
+        }
+        silent = [place for place, use in enumerate(uses) if not reached[place] and use.layer not in stacks]
+        options = {choice.options for choice in self.choices}
+        for place, use in enumerate(uses):
+            if place in silent or use.outputs in options:
+                self.missed.setdefault(use.layer, []).append(use)
+        return silent
 
     def _with_nudge(self, stretch: slice, found: list[_Sensitivity]) -> list[_Sensitivity]:
         runner, inputs, numbers = self._runner, list[Any](), range(len(self._uses))[stretch]
@@ -342,7 +367,7 @@ class _Replays:
             if getattr(recipe, product).transform:
                 self._run.function_states.clear()
                 left, right = call.transformed(chosen, left, right)
-            yield fp32_matmul(restored - left, as_float32(right).mT)
+            yield fp32_matmul(restored[..., : left.shape[-1]] - left, as_float32(right).mT)
 
     def _products(self, x: torch.Tensor, weight: torch.Tensor, sensitivity: _Sensitivity) -> Iterator[Any]:
         """Yields each product's name and operands, and for each of its effects a projection of its result.
@@ -397,7 +422,7 @@ def score(
     errors of the weights' gradient. Only with `detailed` is `gradient_by_forward` found, and each effect
     split among the tensors; otherwise only an effect's sum has a meaning.
     """
-    nudge, tables = _nudge_size(runner.model), []
+    nudge, tables, missed = _nudge_size(runner.model), [], []
     for seed, batch in enumerate(batches):
         passes = _Passes(runner, batch, reach, seed, nudge, detailed)
         replays = _Replays(candidates, nudge, detailed)
@@ -406,6 +431,7 @@ def score(
         survey(runner, batch, reach, replays, passes.choices)
         if replays.sums:
             tables.append((passes.positions, replays.table()))
+        missed.append(passes.missed)
         advance()
     tables = [
         (positions, table) for rank in runner.gathered(tables) for positions, table in rank if positions
@@ -416,7 +442,23 @@ def score(
         )
     total = sum(positions for positions, _ in tables)
     weighted = pd.concat([table * (positions / total) for positions, table in tables])
-    return weighted.groupby(["layer", "recipe"], sort=False).sum()
+    scores = weighted.groupby(["layer", "recipe"], sort=False).sum()
+    for key, (forward, gradient) in measure_alone(
+        runner, batches, missed, candidates, scores.index, detailed
+    ).items():
+        scores.loc[key] = _scaled_to(scores.loc[key].to_numpy().reshape(len(EFFECTS), -1), forward, gradient)
+    return scores
+
+
+def _scaled_to(estimates: np.ndarray, forward: float, gradient: float) -> np.ndarray:
+    """Returns a layer's scores with measured totals, which its tensors share as they do the estimate."""
+    parts = estimates[0] if 0 < estimates[0].sum() < np.inf else np.array([1.0, 1.0, 0.0])
+    scores = estimates.copy()
+    with np.errstate(invalid="ignore"):
+        scores[0] = np.where(parts, parts / parts.sum() * forward, 0)
+        if not np.isnan(gradient):  # the backward casts are a part of what was measured
+            scores[1] = np.where(parts, parts / parts.sum() * np.fmax(gradient - scores[2].sum(), 0), 0)
+    return scores.ravel()
 
 
 def effect(scores: pd.DataFrame, name: str) -> pd.Series:

@@ -19,6 +19,7 @@ from ..ops.cast import require_float_tensor, rounded
 from ..ops.contraction import Contraction, Factor
 from ..ops.custom import Custom
 from ..ops.delayed import Delayed
+from ..ops.hadamard import experts_in_whole_runs, in_whole_runs
 from ..ops.transform import transformed
 from ..ops.user_function import Context, FunctionState, asks_for
 from ..recipes import OPERANDS
@@ -122,6 +123,11 @@ class SiteCall:
         """Returns left·rightᵀ + bias and, with `keeps`, what wgrad can take as `kept`."""
         if product.changes_operands:
             left, right = self.operands(product, left, right)
+        unpadded, ends = (left, right), self._ends
+        if product.pads and ends is not None:  # only a wgrad is rotated for a whole stack
+            (left, right), ends = experts_in_whole_runs(unpadded, ends)
+        elif product.pads:
+            left, right = in_whole_runs(left), in_whole_runs(right)
         # A program works on raw memory, so that must exist, and the key has all that it was chosen for.
         storages = map(torch.Tensor.untyped_storage, (left, right))
         if 0 in map(torch.UntypedStorage.data_ptr, storages) or True in map(torch.is_neg, (left, right)):
@@ -139,12 +145,12 @@ class SiteCall:
             request = Request(product.template(left, right, bias, dtype, self._overlapping), *settings)
             chosen = product.choose(request, key, self._tokens)
         if chosen is None:
-            return self._by_contraction(product, (left, right), bias, dtype, record), None
+            return self._by_contraction(product, unpadded, bias, dtype, record), None
 
         program, sizes = chosen
         kept = kept if kept and kept.form == program.left_form else None
-        first = kept.inputs if kept else self._inputs(product, product.casts[0])
-        second = self._inputs(product, product.casts[1])
+        first = kept.inputs if kept else self._inputs(product, product.casts[0], ends)
+        second = self._inputs(product, product.casts[1], ends)
         weights = (
             (self.run.weights, self.sites) if product.has_weight and self.run.caches(self.sites) else None
         )
@@ -154,13 +160,13 @@ class SiteCall:
             if program.backend != "torch" or not missing_kernel(error):
                 raise
             product.programs[key] = None
-            return self._by_contraction(product, (left, right), bias, dtype, record), None
+            return self._by_contraction(product, unpadded, bias, dtype, record), None
         if record:
-            self._record(product, program, (left, right), sizes, (first.totals, second.totals))
+            self._record(product, program, unpadded, sizes, (first.totals, second.totals))
         return result, _KeptDy(program.kept_form, stored, first) if keeps and program.kept_form else None
 
-    def _inputs(self, product: ProductPlan, cast: Cast) -> CastInputs:
-        inputs = CastInputs(self.run.entries.zeros.take(self._device, self._experts or 1, TOTALS), self._ends)
+    def _inputs(self, product: ProductPlan, cast: Cast, ends: torch.Tensor | None) -> CastInputs:
+        inputs = CastInputs(self.run.entries.zeros.take(self._device, self._experts or 1, TOTALS), ends)
         if cast.is_stochastic:
             inputs.keys = seed_keys(self._seeds(product, cast.tensor))
         if cast.is_delayed:
@@ -256,6 +262,8 @@ class SiteCall:
         dtype: torch.dtype = torch.float32,
     ) -> Contraction:
         """Returns the product of two `operands` in the form that every backend takes."""
+        if product.pads:
+            left, right = in_whole_runs(left), in_whole_runs(right)
         first, second = (
             self._factor(product, product.casts[0], left),
             self._factor(product, product.casts[1], right),

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..common import torch_private
 from ..common.errors import Unsupported
 from ..common.trees import tensors_in
+from ..ops.cast import is_causal_bias
 from .attention.finder import AttentionFinder, AttentionHandler, Moment
 from .coverage import Coverage
 from .eager import running_eagerly
@@ -90,6 +91,8 @@ class Tracer(TorchFunctionMode):
         op = op_of(func)
         # An einsum of one operand is no product.
         if op and (op.name != "einsum" or len(op.arguments(args, kwargs)) >= 3):
+            if types and any(map(_has_own_functions, types)):
+                return NotImplemented  # torch then asks the subclass, whose own calls come back here
             return self._product(op, func, args, kwargs)
         if steps := steps_of(func):
             with self:
@@ -260,6 +263,12 @@ class Tracer(TorchFunctionMode):
             inputs = [x for x in tensors if not any(x is weight for weight in weights)]
             flops = sum(max((estimated_flops(x, weight) for x in inputs), default=0) for weight in weights)
         self._coverage.leave_out(layer, op.name, flops)
+
+
+def _has_own_functions(kind: Any) -> bool:
+    """Returns whether a class may change what a torch function means, before plain tensors compute it."""
+    is_plain_below = getattr(kind, "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
+    return kind is not torch.Tensor and is_plain_below and not is_causal_bias(kind)
 
 
 def _have_values(origin: Origin, tensors: list[torch.Tensor]) -> bool:

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..common.errors import Unsupported
 from .coverage import Coverage
-from .layers import CONVOLUTIONS, Layers, is_attention, is_matrix, joined, prefixes, te_kind
+from .layers import ATTENTION, CONVOLUTIONS, Layers, is_attention, is_matrix, joined, prefixes, te_kind
 from .plan import Plan
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
@@ -22,6 +22,18 @@ def require_no_te_layers(layers: Layers) -> None:
                 f"{name or 'The model'} is a {kind} of Transformer Engine, whose products no recipe can "
                 "replace. lab.watch measures recipes on such a model while it trains. To use emulate, "
                 "compare or search, build the model from torch.nn layers."
+            )
+
+
+def require_no_latent_cache(plan: Plan, layers: Layers) -> None:
+    """Refuses `kv_cache` for attention that declares a latent, since its K and V are never stored."""
+    for name, module in layers.modules.items():
+        recipe = plan[joined(name, ATTENTION)] if getattr(module, "kv_lora_rank", None) else None
+        if recipe and recipe.kv_cache:
+            raise Unsupported(
+                f"{name or 'The model'} has latent attention, so a server caches its latent and not the "
+                "K and V that kv_cache casts. Cast the input of the layer that expands the latent: "
+                "{'*.kv_b_proj': lab.recipe('fp32', fprop=lab.Product('e4m3', 'fp32'))}."
             )
 
 
@@ -51,6 +63,7 @@ def require_reached(plan: Plan, layers: Layers, coverage: Coverage) -> bool:
     _require_whole(plan, layers, coverage)
     _require_attention(plan, coverage)
     covered = {site for site, _ in coverage.covered} | coverage.reachable
+    covered |= {site for site, _ in coverage.left_out if plan.is_idle_head(site)}
     experts = {
         joined(stack, str(i)) for stack in coverage.stacks_run for i in range(layers.stacks.get(stack, 0))
     }

@@ -1,6 +1,7 @@
 """Rounding a tensor to a format, with no scale."""
 
 import secrets
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,12 @@ from .. import kernels
 from ..common.errors import require_choice, require_integer
 from ..formats import FP32, Format, FormatLike, get_format
 from .announcing import announced
+
+
+def is_causal_bias(kind: type) -> bool:
+    """Returns whether this is the class of `causal_upper_left`'s masks, which hold no values."""
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes a second
+    return module is not None and issubclass(kind, module.CausalBias)
 
 
 def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
@@ -24,11 +31,13 @@ def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
         raise ValueError(f"{name} is on {x.device}, and must be on the CPU, CUDA or MPS. Use {name}.cpu().")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is sparse or nested. Make it dense first.")
-    if type(x) is not torch.Tensor and type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name} is a {type(x).__name__}, which does not hold its values directly. "
-            "Pass a plain tensor, such as its full_tensor() or dequantize()."
-        )
+    if (kind := type(x)) is not torch.Tensor and kind is not torch.nn.Parameter:
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or is_causal_bias(kind):
+            raise TypeError(
+                f"{name} is a {kind.__name__}, which does not hold its values directly. "
+                "Pass a plain tensor, such as its full_tensor() or dequantize()."
+            )
+        x = (x * 1).as_subclass(torch.Tensor)  # its own arithmetic says what its values are
     try:
         storage_address = x.data_ptr() - x.storage_offset() * x.itemsize
     except RuntimeError:

@@ -94,9 +94,6 @@ class Custom(Scheme):
                 f"{self.name} was given a matrix of shape {tuple(matrix.shape)}, and returned "
                 f"{tuple(values.shape)}. Return the dequantised matrix, in the same shape."
             )
-        if context.state is not None:
-            # The function may have returned a tensor that it keeps, and changes at the next call.
-            values = values.clone()
         clipping_scheme, values = self._clipping_at_the_top_of(values), values.reshape(x.shape)
         totals = kernels.measure(x, values, values, clipping_scheme.grid) if x.numel() else _NO_TOTALS
         return CustomQuantized(

@@ -12,6 +12,7 @@ from .cast import require_float_tensor, resolve_seed
 from .contraction import Contraction, Factor, check_rotation
 from .custom import SchemeOrFunction, as_scheme
 from .delayed import DelayedScaler
+from .hadamard import in_whole_runs
 from .scheme import Scheme, get_scheme
 from .transform import Transform, require_transform, transformed
 
@@ -62,6 +63,8 @@ def as_contraction(
     require_transform(transform)
     if transform:
         rows, columns = transformed(transform, rows, columns)
+    if left.scheme.hadamard is True:
+        rows, columns = in_whole_runs(rows), in_whole_runs(columns)
     factors = (
         Factor(rows, left.scheme, left.rule, seeds[0]),
         Factor(columns, right.scheme, right.rule, seeds[1]),

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ..kernels.layout import as_matrix
 from .fp32 import fp32_matmul
@@ -56,3 +57,24 @@ def rotate(x: torch.Tensor, along_columns: bool, inverse: bool = False, size: in
                 runs = rows[:, start:stop]
                 runs.copy_(fp32_matmul(runs.reshape(-1, run), rotation).view(runs.shape))
     return result.view(x.shape)
+
+
+def in_whole_runs(x: torch.Tensor) -> torch.Tensor:
+    """Returns a product's operand with zeros that fill K's last run of 16, as trainers pad their tokens."""
+    missing = -x.shape[-1] % SIZES[0]
+    if not missing:
+        return x
+    return pad(x.mT, (0, 0, 0, missing)).mT if x.mT.is_contiguous() else pad(x, (0, missing))
+
+
+def experts_in_whole_runs(
+    operands: tuple[torch.Tensor, ...], ends: torch.Tensor
+) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Does the same for each expert's part of K, and returns the parts' new ends too. Nothing waits."""
+    bounds, tokens = pad(ends, (1, 0)), operands[0].shape[1]
+    added = pad((bounds[:-1] - ends).remainder_(SIZES[0]).cumsum(0, dtype=torch.int32), (1, 0))
+    places = torch.arange(tokens, device=ends.device)
+    places += added[torch.bucketize(places, ends, right=True)]
+    most = tokens + (SIZES[0] - 1) * len(ends)
+    padded = [x.new_zeros(most, len(x)).index_copy_(0, places, x.mT).mT for x in operands]
+    return padded, ends + added[1:]

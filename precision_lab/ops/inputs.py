@@ -11,7 +11,7 @@ from ..common.display import Displayed, dtype_name, number, percent
 from ..common.globs import matches
 from ..common.trees import TreePath, map_tensors
 from ..formats import Format, FormatLike, get_format
-from .cast import cast
+from .cast import cast, is_causal_bias
 from .stats import amax, norm, relative
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def cast_inputs(tree: Any, format: FormatLike | None, keep: Iterable[str] | str 
         matching = [pattern for pattern in patterns if _is_kept_by(pattern, path)]
         used.update(matching)
         leaf = Leaf(".".join(path), tuple(x.shape), x.device, x.dtype, x.dtype, "unchanged")
-        if not x.is_floating_point():
+        if not x.is_floating_point() or is_causal_bias(type(x)):
             leaf = leaf._replace(action="not a float")
         elif matching:
             leaf = leaf._replace(action="kept")

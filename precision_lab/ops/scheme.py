@@ -67,6 +67,8 @@ class Scheme:
     spreads each block's range over all the codes instead. `convention` is "torchao" or "compressed_tensors",
     for that library's bits.
 
+    `tensor_scale` fixes the second level of "e4m3" and "ue5m3", as a server's calibrated scale does.
+
     The other settings are Transformer Engine's. `amax_epsilon` is a floor under each amax. For NVFP4,
     `four_over_six` ("mae" or "mse") takes a block's amax to 4 where that errs less than 6, `scale_max` is
     the block scale that the tensor's amax gets, and `row_scaled` gives each row a second level of its own.
@@ -87,6 +89,7 @@ class Scheme:
     scale_max: int | None = field(default=None, kw_only=True)
     row_scaled: bool = field(default=False, kw_only=True)
     amax_epsilon: float = field(default=0.0, kw_only=True)
+    tensor_scale: float | None = field(default=None, kw_only=True)
 
     def __init__(
         self,
@@ -103,6 +106,7 @@ class Scheme:
         scale_max: int | None = None,
         row_scaled: bool = False,
         amax_epsilon: float = 0.0,
+        tensor_scale: float | None = None,
     ) -> None:
         format, block = get_format(format), checks.checked_block(block)
         require_choice("rounding", rounding, kernels.ROUNDINGS)
@@ -122,6 +126,7 @@ class Scheme:
             scale_max=checks.checked_scale_max(scale_max, SCALE_FORMATS.get(str(scale))),
             row_scaled=checks.checked_flag("row_scaled", row_scaled),
             amax_epsilon=checks.checked_epsilon(amax_epsilon),
+            tensor_scale=checks.checked_tensor_scale(tensor_scale),
         )
         checks.check_together(self)
 
@@ -194,7 +199,11 @@ class Scheme:
         rule = kernels.ScaleRule(kind, factor, arithmetic.FLOAT32_MAX, self.amax_epsilon)
         if self.scale_format:
             largest = self.scale_format.max
-            return rule._replace(scale_max=float(self.scale_max or largest), scale_format_max=largest)
+            return rule._replace(
+                scale_max=float(self.scale_max or largest),
+                scale_format_max=largest,
+                fixed_amax=(self.tensor_scale or 0.0) * self.amax_divisor,
+            )
         if kind == arithmetic.QUOTIENT and isinstance(self.format, ListedFormat):
             return self._step_rule(rule)
         return rule
@@ -237,6 +246,7 @@ class Scheme:
             "four_over_six": f"four over six by {self.four_over_six}",
             "scale_max": f"scales aimed at {self.scale_max}",
             "row_scaled": "second level per row",
+            "tensor_scale": f"second level fixed at {self.tensor_scale or 0:g}",
             "amax_epsilon": f"amax at least {self.amax_epsilon:g}",
         }
         return ", ".join(parts + [phrase for name, phrase in phrases.items() if getattr(self, name)])

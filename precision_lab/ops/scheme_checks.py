@@ -66,6 +66,13 @@ def checked_epsilon(epsilon: Any) -> float:
     return float(epsilon)
 
 
+def checked_tensor_scale(scale: Any) -> float | None:
+    is_number = isinstance(scale, Real) and not isinstance(scale, bool)
+    if scale is not None and not (is_number and 2.0**-100 <= scale <= 2.0**100):
+        raise ValueError(f"tensor_scale must be None or a number from 2^-100 to 2^100, not {scale!r}.")
+    return None if scale is None else float(scale)
+
+
 def checked_scale_max(scale_max: Any, scale_format: Any) -> int | None:
     """Returns the checked setting.
 
@@ -91,6 +98,10 @@ def _check_rule(scheme: Any) -> None:
         raise ValueError(
             "scale='mse' clips where that lowers the error, so it needs saturate=True "
             "and a rounding that is not stochastic."
+        )
+    if scheme.tensor_scale and (not scheme.scale_format or scheme.row_scaled):
+        raise ValueError(
+            "tensor_scale fixes the second level of scale='e4m3' or 'ue5m3', without row_scaled."
         )
     if scheme.amax_epsilon and (scale not in ("fp32", "pow2") or scheme.zero_point):
         raise ValueError("amax_epsilon applies only to scale='fp32' or 'pow2', with no zero point.")

@@ -170,7 +170,9 @@ def final_scale(contraction: Contraction, program: CoreProgram) -> torch.Tensor 
         return None
     left, right = contraction.quantized
     factors: list[torch.Tensor | float] = []
-    if all(q.scheme.scale_format and not q.scheme.row_scaled for q in (left, right)):
+    if all(
+        q.scheme.scale_format and not (q.scheme.row_scaled or q.scheme.tensor_scale) for q in (left, right)
+    ):
         ranges = left.scheme.amax_divisor * right.scheme.amax_divisor  # in Transformer Engine's order
         with np.errstate(all="ignore"):
             factors.append(

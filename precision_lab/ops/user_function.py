@@ -56,7 +56,7 @@ def call_on_copies(function: Callable[..., Any], name: str, context: Context, *g
 
 
 def as_result(result: Any, name: str, device: torch.device) -> torch.Tensor:
-    """Returns a user's function's result in float32, after checking its type and its device."""
+    """Returns a float32 copy of a user's function's result, after checking its type and its device."""
     if not isinstance(result, torch.Tensor):
         advice = " Return its .restored." if hasattr(result, "restored") else ""
         raise TypeError(f"{name} must return a tensor, not {type(result).__name__}.{advice}")
@@ -64,4 +64,4 @@ def as_result(result: Any, name: str, device: torch.device) -> torch.Tensor:
         raise TypeError(f"{name} returned {result.dtype}. Return the values scaled back, as floats.")
     if result.device != device:
         raise ValueError(f"{name} was given a tensor on {device}, and returned one on {result.device}.")
-    return result.detach().float()
+    return result.detach().to(torch.float32, copy=True)  # the function may write to it at its next call

@@ -53,8 +53,8 @@ class Assignment:
     allowed: np.ndarray
     harm: np.ndarray  # what is minimised
     forward: np.ndarray  # the effect on the outputs alone
-    time: np.ndarray  # the unit's part of the model's time, against bf16
-    share: np.ndarray  # of the FLOPs, in the columns of the narrowest candidates
+    cost: np.ndarray  # the unit's part of the model's cost, against bf16
+    share: np.ndarray  # of the work, in the columns of the narrowest candidates
 
     @classmethod
     def of(
@@ -69,24 +69,22 @@ class Assignment:
             unit_of = {layer: row for row, unit in enumerate(units) for layer in unit}
             return np.array(table[list(recipes)].groupby(unit_of).agg(reduction))
 
-        forward, gradient, flops = (
-            by_unit(scores[key].unstack()) for key in ("forward", "gradient", "flops")
-        )
+        forward, gradient, sizes = (by_unit(scores[key].unstack()) for key in ("forward", "gradient", "size"))
         usable = by_unit(allowed, "all") & np.isfinite(forward + gradient)
         if not usable.any(1).all():
             unit = units[int(usable.any(1).argmin())]
             raise ValueError(
                 f"No one recipe suits {', '.join(unit)}, given the pins, groups, shapes and ranges."
             )
-        total = flops[:, 0].sum()
+        total = sizes[:, 0].sum()
         forward, gradient = forward.clip(max=1e30), gradient.clip(max=1e30)
         forward, gradient = np.where(usable, forward, 0), np.where(usable, gradient, 0)
         parts = [part / (part.max(1).sum() or 1) for part in (forward, gradient)]
         harm = (1 - gradient_weight) * parts[0] + gradient_weight * parts[1]
-        time, share = (
-            by_unit((scores.flops * scores[key]).unstack()) / total for key in ("time", "is_narrowest")
+        cost, share = (
+            by_unit((scores["size"] * scores[key]).unstack()) / total for key in ("cost", "is_narrowest")
         )
-        return cls(units, list(recipes), usable, harm, forward, time, share)
+        return cls(units, list(recipes), usable, harm, forward, cost, share)
 
     def choice(self, columns: np.ndarray) -> RecipeByLayer:
         """Returns the name of each layer's recipe in a solution."""
@@ -123,25 +121,25 @@ class Assignment:
         )
         return self.best(limited) if result.x is None else result.x.reshape(count, options).argmax(1)
 
-    def _narrow_until(self, order: Iterable[int], time: float) -> np.ndarray:
-        """Returns the least harmful solution, with units made narrow in this order until it is this fast."""
-        columns, narrow = self.best(self.harm), self.best(self.time)
-        spent = self.total(self.time, columns)
+    def _narrow_until(self, order: Iterable[int], cost: float) -> np.ndarray:
+        """Returns the least harmful solution, with units made narrow in this order down to this cost."""
+        columns, narrow = self.best(self.harm), self.best(self.cost)
+        spent = self.total(self.cost, columns)
         for row in order:
-            if spent <= time + 1e-9:
+            if spent <= cost + 1e-9:
                 break
-            spent += self.time[row, narrow[row]] - self.time[row, columns[row]]
+            spent += self.cost[row, narrow[row]] - self.cost[row, columns[row]]
             columns[row] = narrow[row]
         return columns
 
-    def first_and_last(self, time: float) -> np.ndarray:
-        """Returns the best solution this fast, by score, whose wide layers are the first and the last few."""
+    def first_and_last(self, cost: float) -> np.ndarray:
+        """Returns the best solution this cheap whose wide layers are the first and the last few."""
         count = len(self.units)
         plans = [
-            self._narrow_until([*range(start, count), *range(start)[::-1]], time)
+            self._narrow_until([*range(start, count), *range(start)[::-1]], cost)
             for start in range(0, count, 1 + count // 256)
         ]
         return min(plans, key=lambda columns: self.total(self.forward, columns))
 
-    def at_random(self, time: float, generator: np.random.Generator) -> np.ndarray:
-        return self._narrow_until(generator.permutation(len(self.units)), time)
+    def at_random(self, cost: float, generator: np.random.Generator) -> np.ndarray:
+        return self._narrow_until(generator.permutation(len(self.units)), cost)

@@ -1,4 +1,4 @@
-"""Estimates of how long a layer takes under a recipe, against bf16."""
+"""Estimates of what a layer costs under a recipe, against bf16: its time, or the memory of its cache."""
 
 from collections.abc import Mapping
 
@@ -35,28 +35,38 @@ def relative_time(recipe: Recipe) -> float:
 
 
 def attention_time(recipe: Recipe) -> float:
-    """Returns the time of attention, from the width of its operands, or else from that of the KV cache."""
-    if recipe.attention:
-        return _time_at(recipe.attention.bits)
-    widths = [element_bits(cast.scheme) or ASSUMED_BITS for cast in recipe.kv_cache or ()]
-    return _time_at(max(widths, default=16))
+    """Returns the time of attention, from the width of its operands. A narrow cache saves no matmul time."""
+    return _time_at(recipe.attention.bits) if recipe.attention else 1.0
 
 
-def times(recipe: Recipe) -> tuple[float, float]:
-    """Returns the times of a linear layer and of attention, by which recipes are ordered."""
-    return relative_time(recipe), attention_time(recipe)
+def cache_memory(recipe: Recipe) -> float:
+    """Returns the size of the KV cache, with its scales."""
+    bits = [cast.scheme.bits_per_value for cast in recipe.kv_cache or ()] or [16]
+    return float(np.nan_to_num(bits, nan=ASSUMED_BITS).mean() / 16)
 
 
-def with_times(scores: pd.DataFrame, recipes: Mapping[str, Recipe], narrowest: list[str]) -> pd.DataFrame:
-    """Returns the scores with each row's `time`, and `is_narrowest`.
+def costs(recipe: Recipe) -> tuple[float, float, float]:
+    """Returns the times of a linear layer and of attention and the cache's size, which order recipes."""
+    return relative_time(recipe), attention_time(recipe), cache_memory(recipe)
+
+
+def with_costs(
+    scores: pd.DataFrame, recipes: Mapping[str, Recipe], narrowest: list[str], of_cache: bool
+) -> pd.DataFrame:
+    """Returns the scores with each row's `cost`, the `size` that weighs it, and `is_narrowest`.
 
     A row counts as narrowest, and so toward a budget's share, if its recipe is one of `narrowest` and saves
-    time in that layer.
+    something in that layer.
     """
-    row_times = [
-        attention_time(recipes[name]) if is_attention(layer) else relative_time(recipes[name])
+    of_attention = cache_memory if of_cache else attention_time
+    row_costs = [
+        (of_attention if is_attention(layer) else relative_time)(recipes[name])
         for layer, name in scores.index
     ]
-    time = pd.Series(row_times, scores.index)
+    cost = pd.Series(row_costs, scores.index)
     is_named = scores.index.get_level_values("recipe").isin(narrowest)
-    return scores.assign(time=time, is_narrowest=is_named & (time < time.groupby("layer").transform("max")))
+    return scores.assign(
+        cost=cost,
+        size=scores.cached_values if of_cache else scores.flops,
+        is_narrowest=is_named & (cost < cost.groupby("layer").transform("max")),
+    )

@@ -1,7 +1,8 @@
 """Plans measured as a whole on held-out batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from glob import escape
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import nn
 from ..common.display import Displayed, percent
 from ..hardware import GPU
 from ..models.coverage import Coverage
-from ..models.layers import Layers, joined
+from ..models.layers import Layers, is_attention, joined
 from ..models.measuring import settled_run
-from ..models.metrics import PassOutput, output_metrics
+from ..models.metrics import HARMFUL, PassOutput, output_metrics
 from ..models.model_runner import ModelRunner
 from ..models.plan import Plan, PlanLike
 from ..recipes import RECIPES, Recipe, name_if_preset
@@ -45,6 +46,8 @@ class Search(Displayed):
     notes: list[str]
     _runner: ModelRunner
     _held_out: list[Any]
+    cost: str = "time"  # the column of `points` that is traded against quality, or else "cache_memory"
+    fixed: dict[str, Recipe | None] = field(default_factory=dict)  # the layers that are not searched
     pinned: dict[str, str] = field(default_factory=dict)  # the recipe's name for each pinned layer
     verified: dict[str, float] = field(default_factory=dict)  # the chosen plan's row of `compare`
     choices: list[RecipeByLayer] = field(default_factory=list)  # for each row of `points`
@@ -55,7 +58,7 @@ class Search(Displayed):
 
     @property
     def points(self) -> pd.DataFrame:
-        """Each measured plan, the chosen one first. `time` and `weight_memory` are estimates."""
+        """Each measured plan, the chosen one first. Times and memories are estimates."""
         return pd.DataFrame(self._rows_measured)
 
     @property
@@ -74,27 +77,43 @@ class Search(Displayed):
 
     def plan_of(self, choice: RecipeByLayer) -> dict[str, str | Recipe]:
         """Returns a choice of recipes as a plan that `emulate` takes."""
-        named = {name: name_if_preset(recipe) for name, recipe in self.recipes.items()}
-        fused = self.scores.fused.to_dict()
-        return {
-            escape(member): named[name]
+        fused, linear = self.scores.fused.to_dict(), self._for_linear_layers
+        chosen = {
+            member: self.recipes[name] if is_attention(layer) else linear[name]
             for layer, name in choice.items()
             for member in fused[layer, name] or [layer]
         }
+        return {
+            escape(layer): name_if_preset(recipe) for layer, recipe in (self.fixed | chosen).items() if recipe
+        }
+
+    @cached_property
+    def _for_linear_layers(self) -> dict[str, Recipe]:
+        return {name: for_linear_layer(recipe) for name, recipe in self.recipes.items()}
 
     def estimate(self, choice: RecipeByLayer) -> dict[str, float]:
-        """Returns a choice's share of FLOPs in the narrowest recipe, its time and its weights' memory."""
+        """Returns a choice's share in the narrowest recipe, its cost and, with time, its weights' memory."""
         rows = self.scores.loc[list(choice.items())]
-        recipes = [self.recipes[name] for name in choice.values()]
-        bits = np.nan_to_num([recipe.fprop.schemes[1].bits_per_value for recipe in recipes], nan=ASSUMED_BITS)
-        weight_memory = 1.0
-        if rows.weight_values.any():
-            weight_memory = float(np.average(bits / 16, weights=rows.weight_values))
-        return {
-            "share": float(np.average(rows.is_narrowest, weights=rows.flops)),
-            "time": float(np.average(rows.time, weights=rows.flops)),
-            "weight_memory": weight_memory,
+        estimate = {
+            "share": float(np.average(rows.is_narrowest, weights=rows["size"])),
+            self.cost: float(np.average(rows.cost, weights=rows["size"])),
         }
+        if self.cost == "time":
+            bits = [self.recipes[name].fprop.schemes[1].bits_per_value for name in choice.values()]
+            memory = np.nan_to_num(bits, nan=ASSUMED_BITS) @ rows.weight_values / 16
+            estimate["weight_memory"] = float(memory / rows.weight_values.sum()) if memory else 1.0
+        return estimate
+
+    def describe(self, choice: RecipeByLayer) -> tuple[str, str]:
+        """Returns phrases for a choice's share in the narrowest recipe, and for its cost against bf16."""
+        estimate, narrowest = self.estimate(choice), " or ".join(self.narrowest)
+        if self.cost == "time":
+            whole = "covered FLOPs"
+            time, memory = estimate["time"], estimate["weight_memory"]
+            cost = f"{time:.2f}× the matmul time and {memory:.2f}× the weights' memory"
+        else:
+            whole, cost = "cache", f"{estimate['cache_memory']:.2f}× the cache's memory"
+        return f"{percent(estimate['share'])} of the {whole} in {narrowest}", cost
 
     def measure(self, plan: PlanLike) -> dict[str, Any]:
         """Returns the row that it adds to `points`, from running a plan on the held-out batches.
@@ -102,6 +121,9 @@ class Search(Displayed):
         The plan must be made of the candidates.
         """
         resolved = plan_of_whole_stacks(plan, self._runner.model)
+        for layer, recipe in self.fixed.items():
+            if effective_recipe(resolved, layer, bool(recipe and recipe.convolutions)) != recipe:
+                raise ValueError(f"{layer} was not searched, so a plan cannot change it. Use lab.compare.")
         choice = {
             layer: self._candidate_name(resolved[layer] or RECIPES["fp32"], layer)
             for layer in self.choices[0]
@@ -110,7 +132,9 @@ class Search(Displayed):
 
     def _candidate_name(self, recipe: Recipe, layer: str) -> str:
         for name, known in self.recipes.items():
-            if known == recipe:
+            if recipe == known or (
+                not is_attention(layer) and for_linear_layer(recipe) == self._for_linear_layers[name]
+            ):
                 return name
         raise ValueError(f"{layer} would be {recipe.name}, which is no candidate. Use lab.compare.")
 
@@ -127,6 +151,7 @@ class Search(Displayed):
         """Returns a choice's mean KL on the held-out batches, and its mean absolute change of the loss."""
         key, runner = tuple(sorted(choice.items())), self._runner
         if key not in self._measured:
+            runner.require_unchanged()
             self._baselines = self._baselines or list(map(runner.step, self._held_out))
             run = settled_run(runner, self.plan_of(choice))
             if run.plan.has_delayed_scaling:  # scales update only while training
@@ -148,7 +173,8 @@ class Search(Displayed):
         chosen, metric = points.iloc[0], self.metric
         yield "layers", ", ".join(f"{count} in {name}" for name, count in counts.items())
         yield from self._work.rows()
-        yield f"covered FLOPs in {' or '.join(self.narrowest)}", percent(chosen.share)
+        share, cost = self.describe(self.choices[0])
+        yield "share", share
         rivals = points[points.family == ENDS][metric]
         gap = f"{chosen[metric]:.3g}"
         if len(rivals):
@@ -156,15 +182,32 @@ class Search(Displayed):
         yield metric.replace("kl", "KL").replace("_", " "), gap
         yield "loss change", f"{self.verified['loss_change']:+.3g}"
         yield "gradient cosine", f"{self.verified['grad_cosine']:.3f}"
-        yield (
-            "estimates, against bf16",
-            f"{chosen.time:.2f}× the matmul time, {chosen.weight_memory:.2f}× the weights' memory",
-        )
+        yield "estimates, against bf16", cost
         yield from (("note", note) for note in self.notes)
 
 
+def for_linear_layer(recipe: Recipe) -> Recipe:
+    """Returns the recipe without its settings for attention, which is a preset if that is all they added."""
+    if not recipe.covers_attention:
+        return recipe
+    plain = replace(recipe, attention=None, kv_cache=None)
+    return next((preset for preset in RECIPES.values() if replace(plain, name=preset.name) == preset), plain)
+
+
+def effective_recipe(plan: Plan, layer: str, is_convolution: bool) -> Recipe | None:
+    """Returns what the plan does to a linear layer, or None if it rounds nothing there."""
+    chosen = plan.recipe_for(layer, is_convolution)
+    chosen = chosen and for_linear_layer(chosen)
+    return None if chosen == RECIPES["fp32"] else chosen
+
+
 def caveats(result: Search, gpu: GPU | None) -> Iterator[str]:
-    """Yields a note if GPU kernels would refuse the shapes of some layers."""
+    """Yields a note if even the widest candidate does harm, or if GPU kernels would refuse some shapes."""
+    widest = next(iter(result.recipes))
+    harm = result.scores.forward.xs(widest, level="recipe")
+    if result.metric == "kl" and harm.max() > HARMFUL["kl"]:
+        size = f"by a KL of about {harm.max():.2g}"
+        yield f"{widest} itself harms {harm.idxmax()}, {size}. Add 'fp32' to the candidates."
     shapes, narrow = result.scores[["outputs", "inputs"]], result.narrowest[0]
     # Without a GPU the misfits are searched like any layer, and with one they are kept wide.
     tried = {layer: narrow if gpu else name for layer, name in result.choices[0].items()}

@@ -1,5 +1,6 @@
 """What a recipe's `attention` and `kv_cache` accept."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..ops.quantizer import Quantizer
 from ..ops.scheme import Scheme
 from ..ops.user_function import asks_for
 
-CALIBRATION_MARGIN = 1  # later tokens may be twice as large as those that set the scale
+CALIBRATION_MARGIN = 1  # later tokens may be twice as large before the scale has to move
 
 
 def as_attention(given: Any, forward: Quantizer, backward: Quantizer) -> Attention | None:
@@ -30,8 +31,19 @@ def as_attention(given: Any, forward: Quantizer, backward: Quantizer) -> Attenti
 
 
 def _calibrated(scheme: Scheme) -> Delayed:
-    """Returns a cast that takes its scale from the first call. The run never adds to that history."""
+    """Returns the cast whose scale `fitted_scale` keeps in step with the tokens."""
     return Delayed(scheme.format, history=2, margin=CALIBRATION_MARGIN)
+
+
+def fitted_scale(cast: Delayed, encode_scale: float, largest: float) -> float:
+    """Returns a cache's encode scale once it holds this magnitude. A scale of 0 stands for none yet.
+
+    It moves only by powers of two, which leave the values of the earlier tokens as they were.
+    """
+    if not 0 < largest < math.inf or 0 < encode_scale * largest <= cast.format.max:
+        return encode_scale
+    start, wanted = encode_scale or 1.0, cast.format.max * 2.0**-cast.margin / largest
+    return min(start * 2.0 ** math.floor(math.log2(wanted / start)), 2.0**126)
 
 
 def _cast_of_cache(given: Any) -> Quantizer:
@@ -48,7 +60,7 @@ def _cast_of_cache(given: Any) -> Quantizer:
     if has_one_scale(scheme) and scheme == Scheme(scheme.format):
         return _calibrated(scheme)
     spans_tokens = scheme.block[0] != 1 if scheme.block else has_one_scale(scheme)
-    has_tensor_scale = scheme.scale_format and not scheme.row_scaled
+    has_tensor_scale = scheme.scale_format and not (scheme.row_scaled or scheme.tensor_scale)
     if spans_tokens or has_tensor_scale or scheme.rounding == "stochastic":
         raise ValueError(
             f"A cache stores each token once, and this cast changes as more arrive: {scheme.describe()}. "
@@ -71,7 +83,7 @@ def as_kv_cache(given: Any) -> tuple[Quantizer, Quantizer] | None:
 
 def describe_cache(cast: Quantizer) -> str:
     if cast.has_state:
-        return f"{cast.format}, with a scale from the first tokens that it stores"
+        return f"{cast.format}, with a power-of-two scale that fits all its tokens"
     if cast.scheme.scale == 1:
         return f"{cast.describe()}, with a scale of 1"
     return cast.describe()

@@ -110,7 +110,7 @@ class ComparisonView(View):
         self._cells = cause_cells(comparison, name)
         is_measured = self._picked is None or comparison.has_measured(name, selected)
         if is_measured:
-            sentence = comparison.headline(name, self._picked, gradients)
+            sentence = comparison.harm_of_bf16 + comparison.headline(name, self._picked, gradients)
         elif selected:
             count = f"{selected[0]} has" if len(selected) == 1 else f"These {len(selected)} layers have"
             share = percent(causes[column][selected].sum())

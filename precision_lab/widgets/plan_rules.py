@@ -54,6 +54,8 @@ class PlanRules:
                 sentences.append(f"{culprit} is a convolution, which {name} does not cover.")
             elif is_attention(culprit):
                 sentences.append(f"{culprit} is attention, which {name} does not cover.")
+            elif recipe.has_narrow_attention and not recipe.is_narrow:
+                sentences.append(f"{name} is for attention.")
             else:
                 shape = f"{culprit} is {scores.outputs:.0f} × {scores.inputs:.0f}"
                 needs.setdefault(shape, []).append(f"of {recipe.side_multiple} for {name}")

@@ -5,7 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..common.display import percent
 from ..figures.layer_grid import layer_grid, row_kinds
 from ..figures.plans import frontier_beside_plan, frontier_panel, plan_panel, unmeasured_at
 from ..planning.result import EDITED, Search
@@ -133,11 +132,10 @@ class SearchView(View):
         if measured:
             family, frontier = search.points.family[self._selected], frontier_panel(search, self._selected)
         else:
-            family, frontier = EDITED, unmeasured_at(frontier_panel(search), estimate["time"])
+            family, frontier = EDITED, unmeasured_at(frontier_panel(search), estimate[search.cost])
+        share, cost = search.describe(self._choice)
         sentence = (
-            f"This {family} plan has {percent(estimate['share'])} of the FLOPs "
-            f"in {' or '.join(search.narrowest)}, for an estimated {estimate['time']:.2f}× of bf16's matmul "
-            f"time and {estimate['weight_memory']:.2f}× of its weights' memory. {self._quality()}"
+            f"This {family} plan has {share}. Against bf16, it takes an estimated {cost}. {self._quality()}"
         )
         plan = plan_panel(search, self._choice, self._rules.unit(self["layer"]), self._fixed)
         label = f"quality {'measured' if measured else 'unknown'} · cost estimated"

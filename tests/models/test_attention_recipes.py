@@ -241,7 +241,7 @@ def test_decoding_agrees_with_one_pass(cache, implementation):
     assert (torch.cat(logits, 1) - whole).norm() < (exact - whole).norm() / 30
 
 
-def test_a_caches_scale_is_1_or_comes_from_the_first_call():
+def test_a_caches_scale_is_1_or_grows_to_fit_its_tokens():
     def attended(recipe, *calls):
         model = Attend(lambda q, k, v, *_: functional.scaled_dot_product_attention(q * 0, k, v))
         with lab.emulate(model, recipe) as run:
@@ -250,8 +250,8 @@ def test_a_caches_scale_is_1_or_comes_from_the_first_call():
     assert attended(only_attention(kv_cache="e4m3"), 1000, 1e-4)[0] == pytest.approx([448, 0], rel=1e-5)
     calibrated = lab.Recipe.from_json(only_attention(kv_cache="fp8").to_json())
     results, run = attended(calibrated, 1000, 1e4, 1e4)
-    assert results == pytest.approx([1000, 2000, 2000], rel=1e-5)
-    assert run.state_dict()["scalers"]["sdpa"]["cached_v"]["encode_scale"] == pytest.approx(0.224)
+    assert results == pytest.approx([1024, 10240, 10240], rel=1e-5)
+    assert run.state_dict()["scalers"]["sdpa"]["cached_v"]["encode_scale"] == 2**-6
 
 
 @pytest.mark.slow

@@ -64,10 +64,10 @@ def test_a_layers_share_is_split_among_its_tensors(tensor):
 
 def test_the_headline_survives_the_experiment(comparison):
     top = comparison.top_cause("nvfp4")
-    before, after = compared(["nvfp4", {"*": "nvfp4", top: "bf16"}]).summary.kl[1:]
+    before, after = compared(["nvfp4", {"*": "nvfp4", top: "fp32"}]).summary.kl[1:]
     assert top.startswith("1.") and comparison.headline("nvfp4") == (
         f"{top} causes about {1 - after / before:.0%} of nvfp4's gap; "
-        f"keeping it in bf16 takes the KL from {before:.3g} to {after:.3g}."
+        f"keeping it in fp32 takes the KL from {before:.3g} to {after:.3g}."
     )
     assert "little of" in comparison.headline("nvfp4", ["2.up"]) and "in fp32" in comparison.headline("bf16")
 
@@ -103,13 +103,30 @@ def test_a_layer_is_kept_wide_whatever_glob_names_it():
     assert errors.filter(like=stack).max() < 0.004 < errors.drop(errors.filter(like=stack).index).min()
 
 
-def test_a_model_that_has_changed_is_not_measured_again():
+def by_fused_optimiser(model, batch):
+    cross_entropy(model(batch[0]), batch).backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [by_fused_optimiser, lambda model, _: model[3].weight.data.mul_(2), lambda model, _: model.eval()],
+)
+def test_a_model_that_has_changed_is_not_measured_again(change):
     model, batches = network()
     comparison = lab.compare(model, batches, ["nvfp4"], cross_entropy)
-    with torch.no_grad():
-        model[3].weight.mul_(2)
-    with pytest.raises(RuntimeError, match="Compare it again"):
+    change(model, batches[0])
+    with pytest.raises(RuntimeError, match="Measure it again"):
         comparison.headline("nvfp4")
+
+
+def test_keeping_a_layer_wide_only_removes_rounding():
+    model, batches = network()
+    model[4].bias.data += 1000  # bf16 has steps of 4 there
+    comparison = lab.compare(model, batches, ["fp8"], cross_entropy, gradients=False)
+    assert comparison.keep_wide("fp8", "4").kl < comparison.summary.kl["fp8"] < comparison.summary.kl["bf16"]
+    assert str(comparison).startswith("bf16 itself harms") and "× bf16" not in str(comparison)
+    assert lab.explore(comparison).sentence.startswith("bf16 itself harms")
 
 
 def test_the_view_selects_layers_and_measures_them(comparison):
@@ -118,7 +135,7 @@ def test_the_view_selects_layers_and_measures_them(comparison):
     view.heatmap_clicked(2, 4)
     assert view.selected == [comparison.top_cause("nvfp4"), "4"] and "estimated" in view.sentence
     view.keep_wide()
-    kl = compared([{"*": "nvfp4"} | dict.fromkeys(view.selected, "bf16")]).summary.kl["plan"]
+    kl = compared([{"*": "nvfp4"} | dict.fromkeys(view.selected, "fp32")]).summary.kl["plan"]
     assert view.sentence.startswith("These 2 layers cause") and view.sentence.endswith(f"to {kl:.3g}.")
 
 
@@ -166,14 +183,51 @@ def test_checkpointing_and_compiling_change_no_cause(wrap):
     pd.testing.assert_frame_equal(lab.compare(model, batches, "mxfp4").causes, expected, rtol=1e-3)
 
 
-def test_a_gap_that_no_probe_reaches_is_not_called_zero():
-    class Frozen(nn.Sequential):
-        def forward(self, x):
-            with torch.no_grad():
-                x = self[0](x)
-            return self[1](x)
+def shares_alone(model, batches, recipe, layers):
+    plans = {f"only {layer}": {layer: recipe} for layer in layers}
+    kl = lab.compare(model, batches, plans, cross_entropy, gradients=False).summary.kl[list(plans)]
+    return (kl / kl.sum()).tolist()
 
-    model, batches = Frozen(nn.Linear(32, 32), nn.Linear(32, 10)), network()[1]
-    comparison = lab.compare(model, batches, {"plan": {"0": "nvfp4"}}, cross_entropy, gradients=False)
-    assert f"is {comparison.summary.kl['plan']:.3g}, but no layer's share" in comparison.headline("plan")
-    assert comparison.headline("plan", ["0"]).startswith("0 causes about 100%")
+
+class Frozen(nn.Sequential):
+    def forward(self, x):
+        with torch.no_grad():
+            x = self[0](x)
+        return self[2](self[1](x))
+
+
+class Detached(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x).detach()))
+
+
+@pytest.mark.parametrize("kind", [Frozen, Detached])
+def test_a_layer_that_no_gradient_reaches_has_its_true_share(kind):
+    batches = network()[1]
+    model = kind(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 10))
+    model[0].weight.data[:, 0] = 0
+    for x, _ in batches:
+        x[:, 0] *= 30  # which the first layer ignores, but its scales do not
+    causes = lab.compare(model, batches, "mxfp4", cross_entropy).causes.query("recipe == 'mxfp4'")
+    assert causes.layer.iloc[0] == "0"
+    expected = shares_alone(model, batches, "mxfp4", causes.layer.tolist())
+    assert causes.share.tolist() == pytest.approx(expected, abs=0.03)
+    assert lab.search(model, batches, ["bf16", "mxfp4"], 0.5, loss_fn=cross_entropy).plan["0"] == "bf16"
+
+
+def test_a_routers_share_counts_its_flips():
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.head = nn.Linear(32, 4), nn.Linear(32, 10)
+            self.shifts = nn.Parameter(torch.randn(4, 32))
+
+        def forward(self, x):
+            weight, chosen = self.router(x).softmax(-1).topk(1)
+            return self.head(x + (1 + weight) * self.shifts[chosen[:, 0]])
+
+    batches, model = network()[1], Routed()
+    causes = lab.compare(model, batches, "mxfp4", cross_entropy).causes.query("recipe == 'mxfp4'")
+    assert causes.layer.tolist() == ["router", "head"]
+    expected = shares_alone(model, batches, "mxfp4", ["router", "head"])
+    assert causes.share.tolist() == pytest.approx(expected, abs=0.03)

@@ -304,3 +304,19 @@ def test_a_router_that_takes_the_largest_score():
         got = model.router(x).argmax(-1)
     changed = float((got != model.router(x).argmax(-1)).double().mean())
     assert 0 < changed == lab.compare(model, [x], "mxfp4", gradients=False).summary.routing_change["mxfp4"]
+
+
+def test_a_models_plain_attributes_are_left_as_they_were():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            self.seen.append(len(x))
+            self.total += x.sum(0)
+            self.last = x
+            return super().forward(x)
+
+    model = Counting(32, 10)
+    model.calls, model.seen, model.total = 0, [], torch.zeros(32)
+    comparison = lab.compare(model, [(torch.randn(8, 32), torch.arange(8))], ["fp8"], cross_entropy)
+    assert len(comparison.causes)
+    assert (model.calls, model.seen, model.total.any(), hasattr(model, "last")) == (0, [], False, False)

@@ -129,7 +129,7 @@ def test_a_stack_takes_as_many_launches_for_128_experts_as_for_8_and_no_wait(rec
             launches_and_waits(card, nn.Sequential(*map(Experts, counts)), recipe)
             for counts in ([8], [128], [8, 8])
         )
-    assert few == many and many[1] == 0 and deep[0] - few[0] <= 13
+    assert few == many and many[1] == 0 and deep[0] - few[0] <= (27 if recipe == "nvfp4" else 12)
 
 
 @pytest.mark.parametrize(

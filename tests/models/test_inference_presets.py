@@ -45,11 +45,12 @@ def test_nvfp4_is_deployed_with_one_dimensional_weight_blocks():
 
 
 def lossless_layers(model, plan):
-    with lab.emulate(model, plan) as run, torch.no_grad():
-        model(torch.arange(16)[None])
-    errors = run.table().groupby("layer").rel_error.max()
-    assert run.coverage > 0.9
-    return set(errors.index[errors == 0])
+    def quantised(plan):
+        with lab.emulate(model, plan) as run, torch.no_grad():
+            model(torch.arange(16)[None])
+        return set(run.table().query("rel_error > 0").layer)
+
+    return quantised("mxfp8") - quantised(plan)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,16 @@ def test_a_gate_or_an_output_inside_a_block_is_no_head():
     assert lossless_layers(model, "nvfp4_inference") == {"classifier"}
 
 
+def test_a_wide_head_is_left_out_however_the_plan_says_so():
+    model, coverages = nn.Sequential(nn.Linear(32, 32)), []
+    model.add_module("lm_head", nn.Linear(32, 96))
+    for plan in "w8a8", {"0": "w8a8"}:
+        with lab.emulate(model, plan) as run:
+            model(torch.randn(4, 32))
+        coverages.append(run.coverage)
+    assert coverages == [0.25, 0.25]
+
+
 def test_hardware_applies_to_the_forward_pass_alone():
     torch.manual_seed(0)
     layer, x = nn.Linear(64, 32, bias=False), torch.randn(8, 64, requires_grad=True)
@@ -111,4 +122,4 @@ def test_a_search_narrows_weights_and_leaves_the_head_wide(wide):
         return nn.functional.cross_entropy(output, batch[1])
 
     plan = lab.search(model, batches, [wide, "w4a16"], 0.55, loss_fn=loss_fn).plan
-    assert plan.pop("classifier") == "bf16" and sorted(plan.values()) == sorted([wide, *["w4a16"] * 3])
+    assert "classifier" not in plan and sorted(plan.values()) == sorted([wide, *["w4a16"] * 3])

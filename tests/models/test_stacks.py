@@ -77,3 +77,22 @@ def test_picked_experts_run_on_a_gpu():
         found = [y.cpu() for y in step(Picked().to("cuda"), "mxfp8", x.cuda(), uses)]
     for y, reference in zip(found, expected, strict=True):
         assert (y - reference).norm() < 0.02 * reference.norm()
+
+
+@pytest.mark.parametrize("counts", [[24], [8, 0, 37, 16]])
+def test_each_experts_last_tokens_are_rotated_as_if_padded(counts):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Parameter(torch.randn(len(counts), 32, 32))
+
+        def forward(self, x):
+            return torch.nn.functional.grouped_mm(x, self.up.mT, offs=torch.tensor(counts).cumsum(0).int())
+
+    rotated = lab.Scheme("e2m1", (1, 16), "e4m3", hadamard=True)
+    model, (x, dy) = Stack(), torch.randn(2, sum(counts), 32)
+    with lab.emulate(model, lab.recipe("nvfp4", wgrad=lab.Product(rotated, rotated))):
+        model(x).backward(dy)
+    for got, *own in zip(model.up.grad, dy.split(counts), x.split(counts), strict=True):
+        left, right = (torch.cat([part, torch.zeros(48 - len(part), 32)]) for part in own)
+        torch.testing.assert_close(got, lab.gemm(left.T, right, inputs=rotated).values, atol=1e-4, rtol=0)

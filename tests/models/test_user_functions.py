@@ -270,3 +270,10 @@ def test_a_function_is_told_its_layer_unless_it_has_bound_that_name():
     assert seen == {"0", "2"}
     lab.quantize(seeded(4), asking)
     assert None in seen
+
+
+def test_a_quantiser_may_reuse_its_buffer():
+    buffer = torch.empty(32, 32)
+    a, b = torch.randn(2, 32, 32)
+    values = lab.gemm(a, b, inputs=lambda x: buffer.copy_(x.bfloat16())).values
+    torch.testing.assert_close(values, a.bfloat16().float() @ b.bfloat16().float())

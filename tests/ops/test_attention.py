@@ -92,7 +92,9 @@ def test_without_casts_it_is_torchs_attention(seed, small_bands):
 def test_fp8_is_an_online_softmax(causal, settings, axes, p_scale, small_bands):
     q, k, v = inputs(queries=200)
     seen = torch.ones(200, 300, dtype=torch.bool)
-    expected = online(*(e4m3(x, axes) for x in (q, k, v)), seen.tril() if causal else seen, p_scale)
+    used = slice(200 if causal else None)  # keys that no query sees set no scale
+    stored = (e4m3(x[:, :, used], axes) for x in (q, k, v))
+    expected = online(*stored, (seen.tril() if causal else seen)[:, used], p_scale)
     a = lab.attention(q, k, v, "fp8", causal, **settings)
     assert off_by(a.values, expected) < a.stats.p_error / 30  # a few probabilities lie on a tie
 
@@ -327,6 +329,8 @@ def test_fp8_dpa_is_cudnns_order_of_work(seed, small_bands):
     pick = random.Random(seed)
     queries, keys, causal = pick.randint(1, 300), pick.randint(200, 800), seed % 2 == 1
     q, k, v = inputs(queries, keys)
+    if causal:
+        k[:, :, queries:] = v[:, :, queries:] = 0  # keys that no query sees set no scale
     scale = 448 / max(x.abs().max() for x in (q, k, v))
     stored = [cudnn_attention.fp8(x, scale, torch.float8_e4m3fn) for x in (q, k, v)]
     seen = torch.ones(queries, keys, dtype=torch.bool)

@@ -245,3 +245,21 @@ def test_an_encoders_padding_does_not_mask_its_decoder():
         for batch in (padded, {"input_ids": ids[:, :2], "labels": ids})
     ]
     assert kl[0] == pytest.approx(kl[1], rel=0.02)
+
+
+def test_a_cache_search_trades_the_caches_memory_and_leaves_linear_layers_alone():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4)).eval()
+    model.model.layers[2].self_attn.v_proj.weight.data *= 30
+    batches = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (4, 2, 32))]
+    cache = lab.recipe("fp32", kv_cache="mxfp4", name="small")
+    found = lab.search(model, batches, ["bf16", cache], {"cache_memory": 0.5}, progress=None)
+    assert {layer: lab.recipe(chosen).name for layer, chosen in found.plan.items()} == {
+        f"model.layers.{i}.self_attn.sdpa": "bf16" if i == 2 else "small" for i in range(4)
+    }
+    assert found.points.cache_memory[0] == pytest.approx((3 * 4.25 + 16) / 64) and "matmul" not in str(found)
+    assert "cache's memory" in lab.explore(found).sentence
+    with pytest.raises(ValueError, match="time cannot be a budget"):
+        lab.search(model, batches, ["bf16", cache], {"time": 0.5})

@@ -28,7 +28,8 @@ def kind_of(scheme: Scheme) -> str:
     if scheme.format == FORMATS["e2m1"] and scheme.scale_format and block in ((1, 16), (16, 16)):
         can_rotate = scheme.hadamard is True and block[0] == 1 and not scheme.row_scaled
         can_round = scheme.rounding in ("nearest_even", "stochastic")
-        if can_round and scheme.scale_max in _SCALE_MAXES and (can_rotate or not scheme.hadamard):
+        has_its_scales = scheme.scale_max in _SCALE_MAXES and not scheme.tensor_scale
+        if can_round and has_its_scales and (can_rotate or not scheme.hadamard):
             return "nvfp4"
     elif (
         scheme.format in (E4M3, E5M2)
@@ -45,7 +46,7 @@ def kind_of(scheme: Scheme) -> str:
     raise Unsupported(
         f"Transformer Engine has no quantizer for {scheme}. It has FP8 per tensor, in 1×128 or 128×128 "
         "blocks, mxfp8 and nvfp4, with blocks along the rows, "
-        "a Hadamard size of 16 and a scale_max of 256 or 448"
+        "a Hadamard size of 16, a scale_max of 256 or 448 and no fixed tensor_scale"
     )
 
 

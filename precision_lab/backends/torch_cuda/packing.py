@@ -123,6 +123,7 @@ def pack(factor: Factor, scaling: ScalingType | None, matrix: int | None = None)
     packed = Packed(stored, [_swizzled(scales, SWIZZLED[scaling])], [scaling], [SwizzleType.SWIZZLE_32_4_4])
     if scheme.scale == "e4m3":  # the second level, from an amax that stays on the device
         amax = torch.as_tensor(quantized.totals[-1:]).double()
+        amax = torch.full_like(amax, scheme.rule.fixed_amax) if scheme.tensor_scale else amax
         packed.scales.append((amax / scheme.amax_divisor).float())
         packed.scalings.append(ScalingType.TensorWise)
         packed.swizzles.append(SwizzleType.NO_SWIZZLE)

@@ -1,4 +1,4 @@
-"""The loop of the Hadamard transform down a stack's columns, as NVFP4's wgrad has it."""
+"""The loop of the Hadamard transform down a stack's columns, as NVFP4's wgrad has it, in whole runs."""
 
 import numpy as np
 from numba import prange
@@ -10,7 +10,7 @@ from .memory import Memory, read, write
 from .rounding import with_constants
 from .simd import LANES, broadcast, lanes, load, pointer, store
 from .stacks import token_range
-from .threads import ceil_div, parallel, serial, share
+from .threads import parallel, serial, share
 
 
 @serial
@@ -24,19 +24,16 @@ def _rotate_share(
         if not stack.is_ragged:
             start, stop = number * stack.rows, number * stack.rows + (stack.rows if stop > start else 0)
         # Turning the tasks round evens out matrices of a single run.
-        first, last = share((task + number) % tasks, tasks, ceil_div(stop - start, ROTATED))
+        first, last = share((task + number) % tasks, tasks, (stop - start) // ROTATED)
         for top in range(start + first * ROTATED, start + last * ROTATED, ROTATED):
-            rows = min(stop - top, ROTATED)
             for j in range(0, stack.columns, LANES):
                 offset, count = top * stack.columns + j, stack.columns - j
-                for i in range(rows):
+                for i in range(ROTATED):
                     store(run, i * LANES, LANES, read(x, offset + i * stack.columns, count))
-                for i in range(rows):
-                    total = load(run, i * LANES, LANES)
-                    if rows == ROTATED:  # a shorter run is left as it is
-                        total = lanes(np.float32, 0.0)
-                        for k in range(ROTATED):
-                            total = total + load(run, k * LANES, LANES) * broadcast(rotation, k * ROTATED + i)
+                for i in range(ROTATED):
+                    total = lanes(np.float32, 0.0)
+                    for k in range(ROTATED):
+                        total = total + load(run, k * LANES, LANES) * broadcast(rotation, k * ROTATED + i)
                     write((out, 2), offset + i * stack.columns, count, arithmetic.round_nearest(total, grid))
 
 

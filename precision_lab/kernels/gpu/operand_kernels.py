@@ -150,9 +150,7 @@ def _measure(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constex
         if rotation is not None:
             k = tl.arange(0, tiling.height)
             transpose = tl.load(rotation + k[None, :] * tiling.height + k[:, None])
-            is_whole_run = place.top + tiling.height <= place.rows  # a shorter one is left as it is
-            exact = tl.where(is_whole_run, tl.dot(transpose, exact, input_precision="ieee"), exact)
-            narrow = exact.to(tl.bfloat16)
+            narrow = tl.dot(transpose, exact, input_precision="ieee").to(tl.bfloat16)
             tl.store(rotated + offsets, narrow, inside)
             exact = narrow.to(tl.float32)
         if amaxes is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...common import torch_private
@@ -14,8 +15,10 @@ from ...ops.attention.settings import BACKWARD, NO_CAST, Attention
 from ...ops.contraction import Factor
 from ...ops.delayed import Delayed
 from ...ops.quantizer import Scaling
+from ...ops.stats import amax
 from ...ops.user_function import Context
 from ...recipes import Recipe
+from ...recipes.attention import fitted_scale
 from ..product import require_first_derivative
 from ..records import CastSize
 from ..run import Run
@@ -41,6 +44,14 @@ class AttentionCall(Caster):
     def products(self) -> Products:
         return Products(self, self._programs, self.in_bfloat16)
 
+    @property
+    def mixes_keys(self) -> bool:
+        return (
+            self.settings.mixes_keys
+            or "cached_k" in self.recipe.stateful
+            or "cached_v" in self.recipe.stateful
+        )
+
     def _in_backward_pass(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
@@ -51,7 +62,7 @@ class AttentionCall(Caster):
             yield
 
     def calibrated_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:
-        return delayed.scaling_from(x)
+        return delayed.scaling_at(fitted_scale(delayed, 0, amax(x)), x)
 
     def cached(self, name: str, x: torch.Tensor) -> torch.Tensor:
         """Returns K or V as the recipe's KV cache would give it back.
@@ -87,9 +98,12 @@ class RecordedCall(AttentionCall):
         return delayed.scaling_at(scales.on_host(slots, self._training and self._run.starts_unscaled), x)
 
     def calibrated_scaling(self, name: str, delayed: Delayed, x: torch.Tensor) -> Scaling:
-        slots = self._run.scalers.slots((self.site,), name, CPU)
-        self._run.scalers.calibrate(slots, x)
-        return delayed.scaling_at(slots.bank.scales.on_host(slots, True), x)
+        scalers = self._run.scalers
+        slots = scalers.slots((self.site,), name, CPU)
+        before, largest = slots.bank.scales.on_host(slots, False), amax(x)
+        if (encode_scale := fitted_scale(delayed, before, largest)) != before:
+            scalers.put(slots, delayed.scaler(np.array([0, largest], np.float32), encode_scale))
+        return delayed.scaling_at(encode_scale, x)
 
     def record(self, name: str, factor: Factor, count: int, amax: torch.Tensor | None = None) -> None:
         run, is_gradient, sites = self._run, name in BACKWARD, (self.site,)

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ...ops.attention.arguments import AttentionArguments, as_arguments
 from ...ops.attention.passes import AttentionPass
+from ...ops.cast import is_causal_bias
 from ..lowering.lowered import as_autocast_would, have_one_dtype
 from .call import Attending, AttentionCall
 
@@ -61,6 +62,7 @@ def fused_attention(
     It returns None for what torch would refuse, so that the user gets torch's own message.
     """
     q, k, v, mask = as_autocast_would(query, key, value, attn_mask)
+    mask = attn_mask if is_causal_bias(type(attn_mask)) else mask
     heads = {x.shape[-3] for x in (q, k, v) if x.dim() > 2} - {1}
     if not have_one_dtype(q, k, v) or (len(heads) > 1 and not enable_gqa) or not 0 <= dropout_p <= 1:
         return None
@@ -74,8 +76,10 @@ def fused_attention(
         kept = functional.dropout(q.new_ones(arguments.scores_shape), dropout_p) != 0
         arguments = replace(arguments, dropout=kept, kept_share=1 - dropout_p)
 
-    def compute(call: AttentionCall, *inputs: torch.Tensor) -> torch.Tensor:
-        return _FusedAttention.apply(call, arguments, *inputs, arguments.mask, arguments.dropout)
+    def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        if call.mixes_keys:
+            k, v = call.without(arguments.unseen_keys(), k, v)
+        return _FusedAttention.apply(call, arguments, q, k, v, arguments.mask, arguments.dropout)
 
     def restore(y: torch.Tensor) -> torch.Tensor:
         y = y.reshape(arguments.shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...ops.attention.arguments import is_hidden
 from ...ops.attention.products import (
     ProductOperand,
     grouped_matmul,
@@ -148,25 +149,34 @@ def hand_written_attention(taped: Taped, output: Equation) -> Attending | None:
     if first is None:
         return None
 
-    def compute(call: AttentionCall, *inputs: torch.Tensor) -> torch.Tensor:
+    def replayed(scores: torch.Tensor, around_softmax: AroundSoftmax) -> torch.Tensor:
+        weights = tape.replay(first.restore(scores.to(tape.dtype)), taped.slot, around_softmax)
+        arranged = as_heads(output._replace(operands=(weights, output.operands[1])))
+        assert arranged is not None
+        return arranged.left
+
+    @torch.no_grad()
+    def unseen_keys() -> torch.Tensor | None:
+        """Scores of zero show the model's mask at its softmax. NaN marks what it hides, even in dropout."""
+        if first.right.shape[:-1] != second.right.mT.shape[:-1]:
+            return None
+        zeros = first.left.new_zeros(*first.left.shape[:-1], first.right.shape[-2])
+        marks = replayed(
+            zeros, lambda softmax, x, axis: softmax(x).masked_fill(is_hidden(x, axis), torch.nan)
+        )
+        return marks.isnan().all((2, 3), keepdim=True).mT
+
+    def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         sides: list[ProductOperand] = []
-        q, k, v = _StoredInputs.apply(call, sides, *inputs)
+        keys, v = call.without(unseen_keys() if call.mixes_keys else None, k, v)
+        q, k, v = _StoredInputs.apply(call, sides, q, keys, v)
         scores = _Scores.apply(call, sides, q, k)
         if call.settings.smooth_k:  # a cap or a sink would notice the shift, which a softmax alone does not
-            scores = scores + grouped_matmul(q, inputs[1].detach().float().mean(-2, keepdim=True).mT)
-
-        def replayed(scores: torch.Tensor, around_softmax: AroundSoftmax) -> torch.Tensor:
-            weights = tape.replay(first.restore(scores.to(tape.dtype)), taped.slot, around_softmax)
-            arranged = as_heads(output._replace(operands=(weights, output.operands[1])))
-            assert arranged is not None
-            return arranged.left
-
+            scores = scores + grouped_matmul(q, keys.detach().float().mean(-2, keepdim=True).mT)
         twin = None
         if call.settings.is_cudnn:
-            if torch.is_grad_enabled():
-                twin = replayed(
-                    scores.clone(), _through_the_sum
-                )  # the model's steps may overwrite the scores
+            if torch.is_grad_enabled():  # the model's steps may overwrite the scores
+                twin = replayed(scores.clone(), _through_the_sum)
             weights = replayed(scores, lambda softmax, x, _: softmax(x))
         else:
             weights = replayed(scores, lambda softmax, x, axis: softmax(_CastOfGradient.apply(call, x, axis)))

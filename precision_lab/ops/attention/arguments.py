@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...common.errors import require_integer
-from ..cast import require_float_tensor
+from ..cast import is_causal_bias, require_float_tensor
 
 CPU_BAND, GPU_BAND = 1 << 18, 1 << 26  # scores at a time: to stay in cache, and to bound the memory
 FEWEST_ROWS = 64  # below this, reading the keys takes longer than multiplying them
@@ -93,6 +93,19 @@ class AttentionArguments:
         first, stop = max(rows.start - reach + 1, 0), min(rows.stop + ahead, keys)
         return slice(int(first) // tile * tile, min(-(-int(stop) // tile) * tile, keys))
 
+    def unseen_keys(self) -> torch.Tensor | None:
+        """Returns a column that is True for each key that no query sees, or None if there can be none."""
+        queries, keys = self.scores_shape[-2:]
+        reach = queries if self.causal else queries - 1 + (self.window or keys)
+        unseen = torch.arange(keys, device=self.k.device) >= reach if reach < keys else None
+        if (seen := self.mask) is not None and seen.numel():
+            if seen.is_floating_point():  # a query that a finite mask hides from all its keys sees them all
+                is_whole_row = not self.causal and not self.window
+                seen = ~is_hidden(seen.detach(), -1) if is_whole_row else seen != -math.inf
+            hidden = ~seen.any((2, 3), keepdim=True)
+            unseen = hidden if unseen is None else hidden | unseen
+        return None if unseen is None else unseen.expand(*self.k.shape[:2], 1, 1, keys).mT
+
     @cached_property
     def _can_have_empty_rows(self) -> bool:
         return self.mask is not None or self.window is not None
@@ -131,6 +144,11 @@ class AttentionArguments:
         return x * band.of_scores(self.dropout) / (self.kept_share or 1)
 
 
+def is_hidden(mask: torch.Tensor, axis: int) -> torch.Tensor:
+    """Returns where an additive mask leaves no weight in a softmax along this axis."""
+    return ~(mask - mask.amax(axis, keepdim=True) > -1000)
+
+
 def _slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
@@ -146,6 +164,16 @@ def _broadcast(what: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(torch.broadcast_shapes(*shapes))
     except RuntimeError:
         raise ValueError(f"{what} do not broadcast: {', '.join(str(tuple(s)) for s in shapes)}.") from None
+
+
+def _spelled_out(bias: Any, causal: bool, device: torch.device) -> tuple[torch.Tensor | None, bool]:
+    """Returns the mask and the `causal` that one of torch's causal biases stands for."""
+    if causal:
+        raise ValueError("A causal bias cannot be combined with causal=True.")
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    if queries == keys or bias.variant.name == "UPPER_LEFT":
+        return None, True
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries), False
 
 
 def as_arguments(
@@ -166,9 +194,11 @@ def as_arguments(
         raise TypeError(f"causal must be True or False, not {causal!r}.")
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise ValueError(f"scale must be a finite number, not {scale!r}.")
-    if mask is not None and not (
-        isinstance(mask, torch.Tensor) and (mask.dtype == torch.bool or mask.is_floating_point())
-    ):
+    if is_causal_bias(type(mask)):
+        mask, causal = _spelled_out(mask, causal, given[0].device)
+    if isinstance(mask, torch.Tensor) and mask.is_floating_point():
+        mask = require_float_tensor(mask, "mask")
+    elif mask is not None and not (isinstance(mask, torch.Tensor) and mask.dtype == torch.bool):
         raise TypeError("mask must be a tensor of bools, True where a key is seen, or of floats to add.")
     if len(devices := {str(x.device) for x in (*given, mask) if x is not None}) > 1:
         raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")

@@ -147,6 +147,19 @@ class Caster:
             for values, elements in zip(parts(whole.values), parts(q.compact_elements), strict=True)
         ]
 
+    def without(
+        self, unseen: torch.Tensor | None, k: torch.Tensor, v: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns K and V with values that set no scale in place of the `unseen` keys."""
+        if unseen is None:
+            return k, v
+        unseen = unseen & ~unseen.all(-2, keepdim=True)  # with no key left, there is no scale to protect
+        k, v = k.masked_fill(unseen, 0), v.masked_fill(unseen, 0)
+        if self.settings.smooth_k:
+            mean = k.detach().float().sum(-2, keepdim=True) / (~unseen).sum(-2, keepdim=True)
+            k = torch.where(unseen, mean.to(k.dtype), k)
+        return k, v
+
     def inputs(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[Stored]:
         """Returns Q, K and the transpose of V after their casts, in float32."""
         q, k, v = map(self._rounded, (q, k, v))

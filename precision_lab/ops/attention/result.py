@@ -101,8 +101,11 @@ class AttentionResult(Displayed):
         seed: int | None,
         in_bfloat16: bool,
     ) -> None:
-        self.settings, self.hardware, self._arguments = settings, gpu, arguments
         self._caster = Caster(settings, seed)
+        if settings.mixes_keys:
+            k, v = self._caster.without(arguments.unseen_keys(), arguments.k, arguments.v)
+            arguments = replace(arguments, k=k, v=v)
+        self.settings, self.hardware, self._arguments = settings, gpu, arguments
         self._products = Products(self._caster, settings.core_programs(gpu), in_bfloat16)
         self.stored_inputs = self._caster.inputs(arguments.q, arguments.k, arguments.v)
         self.accumulator = AttentionPass(arguments, self._products, self.stored_inputs).forward()

@@ -189,6 +189,11 @@ class Attention(Displayed):
         casts = (getattr(self, name) for name in FORWARD)
         return not any(cast.has_state or cast.scheme.rounding == "stochastic" for cast in casts)
 
+    @property
+    def mixes_keys(self) -> bool:
+        """Whether one key's cast can depend on the others. Only a fixed scale is sure not to."""
+        return self.smooth_k or not all(isinstance(cast.scheme.scale, float) for cast in (self.k, self.v))
+
     def scheme_in_a_head(self, tensor: str, scheme: Scheme, rows: int) -> Scheme:
         """Returns the scheme with blocks that stay within each head's matrix, which has this many rows."""
         if tensor in INPUTS and self.scales in ("head", "kv_head", "token"):

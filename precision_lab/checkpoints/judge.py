@@ -13,7 +13,7 @@ import torch
 
 from ..backends.quantize import quantize
 from ..common.display import counted, number, percent
-from ..loading.layouts import NO_SCALE, is_fp8_weight
+from ..loading.layouts import NARROW, NO_SCALE, is_fp8_weight
 from ..loading.tensors import Tensors
 from ..ops.delayed import DelayedScaler
 from ..ops.scheme import Scheme
@@ -45,7 +45,7 @@ KINDS = {
     "no scale": "missing_state",
     "unreadable": "unreadable_state",
 }
-QUANTISED = "weights that are stored quantised, whose scales only the original weights could check"
+QUANTISED = "tensors that are stored as narrow codes, whose scales only the original values could check"
 UNREAD = "entries that could not be read, for the reasons in lab.load(path).skipped"
 NEVER_CAST = "scales of tensors that were never cast, as in a frozen layer or an expert with no tokens"
 NO_AMAX = "scales with no recorded amax to compare with, as under amax_history_len=1"
@@ -223,11 +223,12 @@ def _stored_tensors(tensors: Tensors) -> Iterator[tuple[str, ScaleRow, Judgement
             yield name, {}, Judgement("no scale", f"It is {reason}.", 1.0)
         else:
             yield name, {"not_judged": UNREAD}, FINE
-    for name in tensors:
-        if name in tensors.encodings:
-            yield name, {"not_judged": QUANTISED}, FINE
-        elif is_fp8_weight(name, tensors.shapes[name], tensors.dtypes[name]):
+    for name in (name for name in tensors if name not in tensors.parts):
+        shape, dtype = tensors.shapes[name], tensors.dtypes[name]
+        if is_fp8_weight(name, shape, dtype):
             yield name, {}, Judgement("no scale", "It is stored in FP8, with no scale beside it.", 1.0)
+        elif name in tensors.encodings or (len(shape) > 1 and dtype in NARROW):
+            yield name, {"not_judged": QUANTISED}, FINE
 
 
 def judge(

@@ -50,9 +50,9 @@ def _assembled(name: str, shape: Shape, chunks: Copies, stored: int) -> LazyTens
     if stored < math.prod(shape):
         return Skipped(f"incomplete: the files hold {stored:,} of its {math.prod(shape):,} values")
     copies = next(iter(chunks.values()), [])
-    first = _parse(copies[0]) if copies else None
+    first = _parse(copies[0]) if copies and copies[0].span.stream().read(2) == b"PK" else None
     if not isinstance(first, LazyTensor):
-        return Skipped("not stored as dense chunks")
+        return Skipped("not stored as dense chunks in torch.save's format")
     if first.shape == shape:
         return first._replace(read=partial(_agreed, name, copies)) if copies[1:] else first
 
@@ -73,7 +73,8 @@ def _size(pickled: Inert | None) -> Shape:
 def read_distributed(indices: list[Path]) -> dict[str, Any]:
     """Returns the checkpoint's tensors and other objects by name, given its index or its ranks' indices."""
     chunks: dict[str, Copies] = defaultdict(lambda: defaultdict(list))
-    counts: dict[str, dict[Shape, int]] = defaultdict(dict)  # of the values in each chunk
+    # Each chunk's offsets and sizes. Ranks that save on their own may give one name several shapes.
+    places: dict[tuple[str, Shape], set[tuple[Shape, Shape]]] = defaultdict(set)
     shapes: dict[str, Shape] = {}
     for metadata in indices:
         with reading(metadata):
@@ -82,7 +83,7 @@ def read_distributed(indices: list[Path]) -> dict[str, Any]:
             if description.name.endswith("TensorStorageMetadata"):
                 shapes[name] = _size(description.state["size"])
                 for chunk in (each.state for each in description.state["chunks"]):
-                    counts[name][_size(chunk["offsets"])] = math.prod(_size(chunk["sizes"]))
+                    places[name, shapes[name]].add((_size(chunk["offsets"]), _size(chunk["sizes"])))
         for item, location in index["storage_data"].items():
             path = require_shard(metadata.parent / location.state["relative_path"])
             if transforms := location.state.get("transform_descriptors"):
@@ -90,7 +91,13 @@ def read_distributed(indices: list[Path]) -> dict[str, Any]:
             with reading(path):
                 span = Span(path).part(location.state["offset"], location.state["length"])
             chunks[item.state["fqn"]][_size(item.state.get("offset"))].append(Chunk(path, span))
-    tree = {name: _assembled(name, shapes[name], chunks[name], sum(counts[name].values())) for name in shapes}
+    stored = {name: sum(math.prod(sizes) for _, sizes in places[name, shapes[name]]) for name in shapes}
+    if indices[1:] and any(stored[name] > math.prod(shapes[name]) for name in shapes):
+        raise Unreadable(
+            f"The ranks' chunks in {indices[0].parent} overlap, as when a save with more ranks has left its "
+            "files there. Remove the files of the ranks that the last save did not have."
+        )
+    tree = {name: _assembled(name, shapes[name], chunks[name], stored[name]) for name in shapes}
     for name in (name for name in chunks if name not in shapes):  # pickled objects, such as an _extra_state
         first, *others = chunks[name][()]
         is_agreed = all(other.span.stream().read() == first.span.stream().read() for other in others)

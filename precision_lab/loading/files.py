@@ -1,5 +1,6 @@
 """From a path to its entries: which reader each file needs."""
 
+import json
 import re
 import zipfile
 from functools import partial
@@ -25,6 +26,17 @@ def read_files(paths: list[Path]) -> Entries:
     return merged if len(merged) == sum(map(len, files.values())) else flatten(files)
 
 
+def _require_whole_tensors(index: Path, tensors: list[LazyTensor]) -> None:
+    """Raises `Unreadable` if the ranks of a HuggingFaceStorageWriter wrote their pieces over each other."""
+    if any("DCP_SHARDING_INFO" in (entry.header or {}) for entry in tensors):
+        saved = json.loads(index.read_bytes()).get("metadata", {}).get("total_size", 0)
+        if sum(entry.size for entry in tensors) < saved:
+            raise Unreadable(
+                f"The shards hold less than the {saved:,} bytes that {index} records, as when several ranks "
+                "write to one file. Save with save_distributed=True and enable_consolidation=True."
+            )
+
+
 def _read_shards(path: Path) -> Entries:
     """Returns the entries of the shards that an index file lists."""
     shard_of = weight_map(path)
@@ -35,6 +47,7 @@ def _read_shards(path: Path) -> Entries:
         if name not in shards[shard]:
             raise Unreadable(f"{name} is missing from the shard {shard}, where {path} places it.")
     everything = {name: entry for entries in shards.values() for name, entry in entries.items()}
+    _require_whole_tensors(path, [entry for entry in everything.values() if isinstance(entry, LazyTensor)])
     return everything | {name: shards[shard][name] for name, shard in shard_of.items()}
 
 

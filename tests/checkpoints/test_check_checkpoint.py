@@ -279,6 +279,8 @@ SCALED = {"a.weight": CODES, "a.weight_scale": torch.tensor(0.5)}
     [
         ({"a.weight": torch.ones(4, 8)}, set()),
         (SCALED, {("a", "weight")}),
+        ({"a.weight": torch.ones(4, 8, dtype=torch.int8)}, {("a", "weight")}),
+        ({"a.w1": CODES}, {("a", "w1")}),
         (SCALED | {"a.weight_scale": torch.ones(3)}, {("a", "weight")}),
     ],
 )

@@ -139,9 +139,10 @@ x, mesh = torch.arange(35.0).view(5, 7), init_device_mesh("cpu", (2,))
 tensors = {name: distribute_tensor(x, mesh, [Shard(axis)]) for axis, name in enumerate(["rows", "columns"])}
 dcp.save(tensors, checkpoint_id=sys.argv[1])
 own = {"whole": x, "rank": torch.tensor(dist.get_rank()), "state": io.BytesIO(b"a"), "seed": dist.get_rank()}
+own["rank"] = own["rank"].repeat(2 - dist.get_rank())
 dcp.save(tensors | own, checkpoint_id=f"{sys.argv[1]}/apart", use_collectives=False)
-for name in "pieces", "consolidated":
-    options = {"save_distributed": True, "enable_consolidation": name == "consolidated"}
+for name in "pieces", "consolidated", "overwritten":
+    options = {"save_distributed": name != "overwritten", "enable_consolidation": name == "consolidated"}
     dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(f"{sys.argv[1]}/{name}", **options))
 if child:
     torch.save(tensors, f"{sys.argv[1]}/rank0.pt")
@@ -186,6 +187,38 @@ def test_the_pieces_of_a_hugging_face_writer_are_refused_until_consolidated(two_
     x = torch.arange(35.0).view(5, 7)
     for folder in tmp_path, two_ranks / "consolidated":
         assert_same(lab.load(folder), {"rows": x, "columns": x})
+
+
+@pytest.mark.slow
+def test_ranks_that_wrote_over_each_other_are_refused(two_ranks, tmp_path):
+    with pytest.raises(ValueError, match=r"less than the 280 bytes|truncated or damaged"):
+        lab.load(two_ranks / "overwritten")
+    tensors = {"x": torch.randn(3, 5), "y": torch.ones(3, dtype=torch.bfloat16)}
+    dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)), no_dist=True)
+    assert_same(lab.load(tmp_path), tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_a_rank_that_is_left_from_an_earlier_save_is_noticed(two_ranks, tmp_path):
+    shutil.copytree(two_ranks / "apart", tmp_path, dirs_exist_ok=True)
+    dcp.save(
+        tensors := {"rows": torch.ones(5, 7)}, checkpoint_id=tmp_path, no_dist=True, use_collectives=False
+    )
+    with pytest.raises(ValueError, match="overlap"):
+        lab.load(tmp_path)
+    for file in tmp_path.glob("__1*"):
+        file.unlink()
+    assert_same(lab.load(tmp_path), tensors)
+
+
+def test_chunks_in_another_format_are_not_called_damaged(tmp_path):
+    writer = dcp.FileSystemWriter(
+        tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    )
+    dcp.save({"x": torch.ones(2)}, storage_writer=writer, no_dist=True)
+    with pytest.raises(ValueError, match=r"x is not stored as dense chunks in torch\.save's format"):
+        lab.load(tmp_path)
 
 
 def test_one_rank_that_saved_without_collectives(tmp_path):

@@ -18,8 +18,7 @@ from ..loading.tensors import Tensors
 from ..ops.delayed import DelayedScaler
 from ..ops.scheme import Scheme
 from .layers import Layer, WeightSlice
-from .roles import GRADIENTS, OPTIONAL
-from .state import ScalingSlot
+from .state import GRADIENTS, OPTIONAL, ScalingSlot
 
 # The weights are one update newer than their amax, so a healthy checkpoint clips a little.
 OVERSHOOT = 1.25  # an amax may be this many times what its scale covers

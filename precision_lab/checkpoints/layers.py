@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from ..loading.tensors import Tensors
-from .roles import attention_slots, fusible_slots, is_attention, linear_slots
-from .state import ExtraState, ScalingSlot, decode
+from .state import ExtraState, ScalingSlot, attention_slots, decode, fusible_slots, is_attention, linear_slots
 
 # Megatron's distributed format stacks the layers' weights, and names each state by its place in the stack and
 # the stack's shape. It may also save the halves of a gated weight apart, as weight_w and weight_v.

@@ -1,7 +1,6 @@
 """Which values share a scale: the blocks that fit a grid of scales."""
 
 import math
-from collections.abc import Sequence
 from itertools import combinations, product
 from numbers import Integral
 from typing import Any
@@ -11,10 +10,7 @@ from ..common.display import listed
 Shape = tuple[int, ...]
 BlockSide = int | tuple[int, ...]  # one length, with -1 for the whole axis, or the length of each part
 Block = tuple[BlockSide, ...]
-BlockLike = Sequence[int | Sequence[int]]
 
-PER_ROW: Block = (1, -1)
-PER_TENSOR: Block = (-1, -1)
 MOST_FUSED = 4  # projections in one weight
 
 
@@ -60,7 +56,7 @@ def fitted(block: Block, shape: Shape, scales: Shape) -> Block | None:
         return None
     extra_axes = len(shape) - len(block)
     # A stack of matrices has blocks in each, but a convolution's row runs over all of its other axes.
-    is_convolution_row = block == PER_ROW and extra_axes > 1
+    is_convolution_row = block == (1, -1) and extra_axes > 1
     padded = block + (-1,) * extra_axes if is_convolution_row else (1,) * extra_axes + block
     sides: list[BlockSide] = []
     for side, length in zip(padded, shape, strict=True):

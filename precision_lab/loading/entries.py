@@ -87,7 +87,7 @@ def _from_bytes(data: bytes) -> LazyTensor:
 def _children(node: Inert | Mapping[Any, Any] | list[Any] | tuple[Any, ...]) -> list[tuple[str | None, Any]]:
     """Returns a container's items, each after the part that it adds to a name, or None if it adds none."""
     if isinstance(node, Inert):
-        # An object with __slots__ has two dicts of attributes.
+        # An object with __slots__, such as a DTensor, has two dicts of attributes.
         has_slots = isinstance(node.state, list) and [type(part) for part in node.state[1:]] == [dict]
         states = node.state if has_slots else [node.state]
         return [(None, part) for part in (node.args, *states, node.items)]

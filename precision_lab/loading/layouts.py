@@ -9,18 +9,19 @@ import torch
 
 from ..common.display import dtype_name, listed
 from ..formats import FORMATS, get_format
-from .block_choice import BlockChooser
 from .blocks import Block, Shape, along_last_axis, block_name, fitted, grid_of
+from .config import BlockChooser
 from .entries import Encoding, Entries, LazyTensor, Skipped, Undecoded
-from .tiles import in_row_order, untiled
 from .values import (
     by_column,
     combined,
     float_codes,
+    in_row_order,
     offset_codes,
     scale_values,
     transposed,
     unpacked,
+    untiled,
     widened,
 )
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from .block_choice import BlockArgument, BlockChooser
-from .config import Config, read_config
+from .config import BlockArgument, BlockChooser, Config, read_config
 from .entries import flatten
 from .files import read_files, read_other_shards
 from .folders import chosen_files

@@ -1,17 +1,20 @@
-"""From stored codes to float32 values: unpacking, from the lowest bit up, and applying blocks' scales."""
+"""From stored codes to float32 values: unpacking from the lowest bit up, and ordering and applying scales."""
 
 import math
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import torch
-from torch.nn.functional import pad
 
 from ..formats import Format, get_format
-from .blocks import Block, grid_of
-from .entries import LazyTensor
+from .blocks import Block, Shape, grid_of
+from .entries import LazyTensor, Unreadable
 
 BAND = 1 << 16  # codes at a time, so that their indices stay in cache
+TILE_ROWS, TILE_COLUMNS = 128, 4  # of the tiles in which cuBLAS wants block scales
+SAMPLED_BLOCKS = 1 << 15
+SURE = 6  # standard errors by which one order of the scales must lead the other
 CodeValues = tuple[float, ...]  # the value of each code, so its length gives the width
 InPlace = Callable[[torch.Tensor, torch.Tensor], object]
 
@@ -36,16 +39,10 @@ def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 
 
 def _codes(data: torch.Tensor, bits: int) -> torch.Tensor:
-    """Returns the codes that the bytes hold, one in each byte. Every `bits` bytes hold eight codes."""
-    groups = pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
-    codes = []
-    for start in range(0, 8 * bits, bits):
-        byte, shift = divmod(start, 8)
-        code = groups[..., byte] >> shift
-        if shift + bits > 8:
-            code |= groups[..., byte + 1] << (8 - shift)
-        codes.append(code & (2**bits - 1))
-    return torch.stack(codes, -1).flatten(-2)
+    """Returns the codes that the bytes hold, one in each byte."""
+    count = 8 * data.shape[-1] // bits
+    stream = np.unpackbits(data.numpy(), -1, count * bits, "little").reshape(*data.shape[:-1], count, bits)
+    return torch.from_numpy(stream @ 2 ** np.arange(bits, dtype=np.uint8))
 
 
 def unpack(stored: torch.Tensor, values: CodeValues) -> torch.Tensor:
@@ -136,3 +133,66 @@ def by_column(grid: LazyTensor, groups: LazyTensor, width: int) -> LazyTensor:
         return numbers.gather(-1, group_of_column.expand(*numbers.shape[:-1], -1))
 
     return LazyTensor((*grid.shape[:-1], *groups.shape), torch.float32, read)
+
+
+def _padded(length: int, multiple: int) -> int:
+    return math.ceil(length / multiple) * multiple
+
+
+def untiled(scales: LazyTensor, grid: Shape) -> LazyTensor:
+    """Returns tiled scales in row order, without their padding."""
+    rows = math.prod(grid[:-1])
+
+    def read() -> torch.Tensor:
+        # A tile is stored by row % 32, then by row // 32, and then by column.
+        tiles = scales.read().reshape(math.ceil(rows / TILE_ROWS), -1, 32, TILE_ROWS // 32, TILE_COLUMNS)
+        matrix = tiles.permute(0, 3, 2, 1, 4).reshape(_padded(rows, TILE_ROWS), -1)
+        return matrix[:rows, : grid[-1]].reshape(grid)
+
+    return LazyTensor(grid, scales.dtype, read)
+
+
+def _likelier(orders: torch.Tensor, codes: torch.Tensor) -> int | None:
+    """Returns which of two orders of the scales belongs to these codes, or None if neither stands out.
+
+    Both signs compare only neighbouring blocks, since whole regions of a weight may differ in any way.
+    """
+    sizes = codes.unflatten(1, (orders.shape[2], -1)).abs().mean(2)
+    steps = orders.clamp(min=torch.finfo().tiny).log2().diff(dim=2)
+    # The block with the larger scale tends to hold an outlier, so its other codes are smaller.
+    agreement = -steps.clamp(-0.5, 0.5) * sizes.where(sizes > 0, math.nan).diff(dim=1)
+    # A scale is about a row's size times a column's, so neighbouring rows take the same steps.
+    smoothness = -steps.diff(dim=1).abs()
+    for first, second in agreement, smoothness:
+        lead = (second - first).nan_to_num()
+        if abs(lead.sum()) > SURE * lead.norm():
+            return int(lead.sum() > 0)
+    return None
+
+
+def in_row_order(
+    scales: LazyTensor, grid: Shape, stored: LazyTensor, values: CodeValues, refusal: str
+) -> LazyTensor:
+    """Returns a matrix's scales in row order and without padding, however they are stored.
+
+    If the shapes allow both orders, each reading decides from the scales and the `stored` codes. If those
+    do not tell either, it raises `refusal`, or takes the scales as they lie if that is empty.
+    """
+    (rows, columns), (stored_rows, stored_columns) = grid, scales.shape
+    # Tiles pad the columns to a multiple of 4, and ModelOpt's padding_strategy to one of 16.
+    if stored_columns not in (columns, _padded(columns, TILE_COLUMNS), _padded(columns, 16)):
+        return scales
+    may_be_tiled = stored_rows == _padded(rows, TILE_ROWS) and stored_columns % TILE_COLUMNS == 0
+    if stored_rows != rows or stored_columns not in (columns, _padded(columns, 16)):
+        return untiled(scales, grid) if may_be_tiled else scales
+    as_rows = LazyTensor(grid, scales.dtype, lambda: scales.read()[:, :columns])
+
+    def read() -> torch.Tensor:
+        orders, step = (as_rows, untiled(scales, grid)), math.ceil(rows * columns / SAMPLED_BLOCKS)
+        factors = [scale_values(order).read() for order in orders]
+        choice = _likelier(torch.stack(factors)[:, ::step], unpack(stored.read()[::step], values))
+        if choice is None and refusal and not torch.equal(*factors):
+            raise Unreadable(refusal)
+        return orders[choice or 0].read()
+
+    return LazyTensor(grid, scales.dtype, read) if may_be_tiled else as_rows

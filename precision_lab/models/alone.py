@@ -6,32 +6,22 @@ from glob import escape
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..common.progress import Progress, counting
 from ..recipes import RECIPES, Recipe
 from .capture import Use
+from .layers import prefixes
 from .measuring import measure, settled_run
 from .model_runner import ModelRunner
 
 PASSES = 128  # beyond about this many, fewer batches are used
+SAMPLE = 16  # layers that are measured to see how much the flips of choices add
+UNEXPLAINED = 5  # a gap of this many times the sum of the estimates shows that they miss something
+NOISE = 1e-6  # a gap that float32's own sums can give
 
 Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
 Key = tuple[str, str]  # a layer and a candidate
-
-
-def _plan_for(uses: Collection[Use], choose: Choose, others: Collection[str]) -> dict[str, Recipe]:
-    """Returns the plan that gives these uses their recipes, and leaves the layers inside them unquantised."""
-    plan = {
-        name: chosen
-        for use in uses
-        if (chosen := choose(use)) and (chosen.convolutions or not use.is_convolution)
-        for name in use.fused or [use.site]
-    }
-    inside = [other for other in others for name in plan if other.startswith(f"{name}." if name else "")]
-    return {
-        escape(name) or "*": chosen
-        for name, chosen in (dict.fromkeys(inside, RECIPES["fp32"]) | plan).items()
-    }
 
 
 def _gaps(runner: ModelRunner, batches: list[Any], plans: list[dict[str, Recipe]], gradients: bool) -> Any:
@@ -50,39 +40,74 @@ def _gaps(runner: ModelRunner, batches: list[Any], plans: list[dict[str, Recipe]
     return np.where(np.isnan(gaps), [np.inf, np.inf if runner.gradients else np.nan], gaps.clip(min=0))
 
 
-def measure_alone(
-    runner: ModelRunner,
-    batches: list[Any],
-    missed: list[dict[str, list[Use]]],
-    candidates: Mapping[str, Choose],
-    scored: Collection[Key],
-    gradients: bool,
-) -> dict[Key, np.ndarray]:
-    """Returns `_gaps` for the layers that each batch `missed`, under each candidate that has scored them."""
-    uses: dict[str, dict[Use, None]] = {}
-    needed = set()  # each layer's first batch
-    for rank in runner.gathered(missed):
-        for number, layers in enumerate(rank):
-            needed |= {number for layer in layers if layer not in uses}
-            for layer, own in layers.items():
-                uses.setdefault(layer, {}).update(dict.fromkeys(own))
-    others = {layer for layer, _ in scored}
-    plans = {
-        (layer, name): _plan_for(uses[layer], candidates[name], others)
-        for layer, name in scored
-        if layer in uses
-    }
-    plans = {key: plan for key, plan in plans.items() if plan}
-    if not plans:
-        return {}
-    batches = [
-        batch for number, batch in enumerate(batches) if number in needed or number < PASSES // len(plans)
-    ]
-    # Unused outputs and adapters that start at zero get no gradient either, and one pass clears them all.
-    together = [
-        {glob: chosen for key, plan in plans.items() if key[1] == name for glob, chosen in plan.items()}
-        for name in {name: None for _, name in plans}
-    ]
-    if not _gaps(runner, batches, together, False)[:, 0].any():
-        return dict.fromkeys(plans, np.array([0, np.nan]))
-    return dict(zip(plans, _gaps(runner, batches, list(plans.values()), gradients), strict=True))
+class Alone:
+    """Measures layers one at a time. `uses` has each batch's uses on this rank."""
+
+    def __init__(
+        self, runner: ModelRunner, batches: list[Any], uses: list[list[Use]], candidates: Mapping[str, Choose]
+    ) -> None:
+        self._runner, self._batches, self._candidates = runner, batches, candidates
+        self._uses: dict[str, dict[Use, None]] = {}
+        self._first_batch: dict[str, int] = {}
+        for rank in runner.gathered(uses):
+            for number, batch_uses in enumerate(rank):
+                for use in batch_uses:
+                    self._uses.setdefault(use.layer, {})[use] = None
+                    self._first_batch.setdefault(use.layer, number)
+
+    def _plan(self, layers: Collection[str], candidate: str) -> dict[str, Recipe]:
+        """Returns the plan that quantises these layers, and not the other layers inside them."""
+        plan = {
+            name: chosen
+            for layer in layers
+            for use in self._uses[layer]
+            if (chosen := self._candidates[candidate](use))
+            and (chosen.convolutions or not use.is_convolution)
+            for name in use.fused or [use.site]
+        }
+        inside = [other for other in self._uses if not plan.keys().isdisjoint(prefixes(other))]
+        wide = dict.fromkeys(inside, RECIPES["fp32"])
+        return {escape(name) or "*": chosen for name, chosen in (wide | plan).items()}
+
+    def _together(self, keys: Collection[Key], batches: list[Any]) -> dict[str, float]:
+        """Returns each candidate's effect on the outputs, with all its layers among the keys quantised."""
+        names = dict.fromkeys(name for _, name in keys)
+        plans = {name: self._plan([layer for layer, own in keys if own == name], name) for name in names}
+        plans = {name: plan for name, plan in plans.items() if plan}
+        gaps = _gaps(self._runner, batches, list(plans.values()), False)[:, 0] if plans else []
+        return dict(zip(plans, gaps, strict=True))
+
+    def underestimated(self, estimates: pd.Series) -> list[Key]:
+        """Returns the keys of the candidates that do far more harm than their layers' estimates explain.
+
+        That happens where some of a layer's paths to the output are detached, and others are not.
+        """
+        totals, gaps = estimates.groupby("recipe").sum(), self._together(estimates.index, self._batches[:1])
+        short = {name for name, gap in gaps.items() if UNEXPLAINED * totals[name] + NOISE < gap < np.inf}
+        return [key for key in estimates.index if key[1] in short]
+
+    def measure(self, keys: Collection[Key], gradients: bool) -> dict[Key, np.ndarray]:
+        """Returns `_gaps` for each of these layers under its candidate."""
+        plans = {key: plan for key in keys if (plan := self._plan([key[0]], key[1]))}
+        if not plans:
+            return {}
+        needed = {*range(PASSES // len(plans)), *(self._first_batch[layer] for layer, _ in plans)}
+        batches = [batch for number, batch in enumerate(self._batches) if number in needed]
+        # Unused outputs and adapters that start at zero get no gradient either, and one pass clears them all.
+        if not any(self._together(plans, batches).values()):
+            return dict.fromkeys(plans, np.array([0, np.nan]))
+        return dict(zip(plans, _gaps(self._runner, batches, list(plans.values()), gradients), strict=True))
+
+    def with_flips(self, estimates: pd.DataFrame, gradients: bool) -> dict[Key, np.ndarray]:
+        """Returns `_gaps` for layers whose errors also change later choices, from their two estimates.
+
+        The largest are measured. A choice flips in proportion to an error's size, which is the root of an
+        estimate, so the measured layers show what to add to the others.
+        """
+        found: dict[Key, np.ndarray] = {}
+        for _, own in estimates[estimates.forward.between(0, np.inf, "neither")].groupby("recipe"):
+            measured = self.measure(own.forward.nlargest(SAMPLE).index, gradients)
+            sample = own.loc[list(measured)]
+            flips = ((np.array([*measured.values()]) - sample) / sample**0.5).median().clip(lower=0)
+            found |= dict(zip(own.index, (own + flips * own**0.5).to_numpy(), strict=True)) | measured
+        return found

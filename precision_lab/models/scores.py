@@ -19,7 +19,7 @@ from ..backends.dispatch import contract
 from ..kernels.mps import float64_device, in_float64
 from ..ops.fp32 import fp32_matmul
 from ..recipes import OPERANDS, RECIPES, Recipe
-from .alone import Choose, measure_alone
+from .alone import Alone, Choose, Key
 from .attention.call import Attending, AttentionCall
 from .capture import WHOLE, Capture, Reach, Start, Use, Visit
 from .layers import Layers
@@ -135,8 +135,9 @@ class _Passes:
         self._seed, self._nudge, self._detailed = seed, nudge, detailed
         self.choices: Any = None
         self.positions = 0.0  # the batch's weight in a mean
-        self.missed: dict[str, list[Use]] = {}  # the uses of the layers whose effect no probe shows
-        self._uses: list[Use] = []
+        self.missed: set[str] = set()  # the layers whose effect no probe shows
+        self.has_routers = False
+        self.uses: list[Use] = []
         self._is_checkpointed = False
         self._carried: list[Any] = []
         self._carried_nudged: list[Any] = []
@@ -169,7 +170,7 @@ class _Passes:
         runner, capture = self._runner, Capture(self._runner.layers, self._reach, visit)
         with runner.isolated_pass(True, self.choices) as isolated:
             output = capture.run(runner, self._batch, isolated, self._saved(stretch))
-            self.choices, self.positions, self._uses = isolated.choices, output.positions, capture.uses
+            self.choices, self.positions, self.uses = isolated.choices, output.positions, capture.uses
             if not capture.uses:
                 raise ValueError("The model ran no product with a weight, so there is nothing to score.")
             if output.loss is not None and not output.loss.isfinite():
@@ -207,13 +208,13 @@ class _Passes:
         }
         silent = [place for place, use in enumerate(uses) if not reached[place] and use.layer not in stacks]
         options = {choice.options for choice in self.choices}
-        for place, use in enumerate(uses):
-            if place in silent or use.outputs in options:
-                self.missed.setdefault(use.layer, []).append(use)
+        routers = {use.layer for use in uses if use.outputs in options}
+        self.missed |= routers | {uses[place].layer for place in silent}
+        self.has_routers |= bool(routers)
         return silent
 
     def _with_nudge(self, stretch: slice, found: list[_Sensitivity]) -> list[_Sensitivity]:
-        runner, inputs, numbers = self._runner, list[Any](), range(len(self._uses))[stretch]
+        runner, inputs, numbers = self._runner, list[Any](), range(len(self.uses))[stretch]
 
         def keep(number: int, use: Use, operands: Any) -> None:
             if number in numbers:
@@ -222,7 +223,7 @@ class _Passes:
         capture = Capture(runner.layers, self._reach, keep, self._nudge, self._seed)
         with runner.isolated_pass(self._detailed, self.choices) as isolated:
             output = capture.run(runner, self._batch, isolated, self._saved(stretch))
-            is_same_path, dys = capture.uses == self._uses, []
+            is_same_path, dys = capture.uses == self.uses, []
             # Under FSDP2, all the ranks must run the backward pass.
             if self._detailed and output.loss is not None and (is_same_path or stretch == WHOLE):
                 (dys,) = capture.gradients(output, [(output.loss, None)], stretch, self._carried_nudged)
@@ -422,7 +423,7 @@ def score(
     errors of the weights' gradient. Only with `detailed` is `gradient_by_forward` found, and each effect
     split among the tensors; otherwise only an effect's sum has a meaning.
     """
-    nudge, tables, missed = _nudge_size(runner.model), [], []
+    nudge, tables, uses, missed, has_routers = _nudge_size(runner.model), [], [], set[str](), False
     for seed, batch in enumerate(batches):
         passes = _Passes(runner, batch, reach, seed, nudge, detailed)
         replays = _Replays(candidates, nudge, detailed)
@@ -431,7 +432,8 @@ def score(
         survey(runner, batch, reach, replays, passes.choices)
         if replays.sums:
             tables.append((passes.positions, replays.table()))
-        missed.append(passes.missed)
+        uses.append(passes.uses)
+        missed, has_routers = missed | passes.missed, has_routers or passes.has_routers
         advance()
     tables = [
         (positions, table) for rank in runner.gathered(tables) for positions, table in rank if positions
@@ -443,10 +445,22 @@ def score(
     total = sum(positions for positions, _ in tables)
     weighted = pd.concat([table * (positions / total) for positions, table in tables])
     scores = weighted.groupby(["layer", "recipe"], sort=False).sum()
-    for key, (forward, gradient) in measure_alone(
-        runner, batches, missed, candidates, scores.index, detailed
-    ).items():
-        scores.loc[key] = _scaled_to(scores.loc[key].to_numpy().reshape(len(EFFECTS), -1), forward, gradient)
+    alone = Alone(runner, batches, uses, candidates)
+
+    def correct(found: dict[Key, np.ndarray]) -> None:
+        for key, gaps in found.items():
+            scores.loc[key] = _scaled_to(scores.loc[key].to_numpy().reshape(len(EFFECTS), -1), *gaps)
+
+    is_missed = scores.index.isin(missed.union(*runner.gathered(missed)), "layer")
+    correct(alone.measure(scores.index[is_missed], detailed))
+    forward, gradient = effect(scores, "forward"), effect(scores, "gradient")
+    if any(runner.gathered(has_routers)):
+        gradient += effect(scores, "gradient_by_forward")
+        correct(
+            alone.with_flips(pd.DataFrame({"forward": forward, "gradient": gradient})[~is_missed], detailed)
+        )
+    else:
+        correct(alone.measure(alone.underestimated(forward), detailed))
     return scores
 
 

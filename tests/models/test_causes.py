@@ -201,7 +201,13 @@ class Detached(nn.Sequential):
         return self[2](self[1](self[0](x).detach()))
 
 
-@pytest.mark.parametrize("kind", [Frozen, Detached])
+class MostlyDetached(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x)
+        return self[2](self[1](x.detach() + x / 100))
+
+
+@pytest.mark.parametrize("kind", [Frozen, Detached, MostlyDetached])
 def test_a_layer_that_no_gradient_reaches_has_its_true_share(kind):
     batches = network()[1]
     model = kind(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 10))
@@ -231,3 +237,12 @@ def test_a_routers_share_counts_its_flips():
     assert causes.layer.tolist() == ["router", "head"]
     expected = shares_alone(model, batches, "mxfp4", ["router", "head"])
     assert causes.share.tolist() == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.slow
+def test_the_flips_that_earlier_layers_cause_count_too():
+    model, batches = moe.small("mixtral"), [moe.batch(256)]
+    causes = lab.compare(model, batches, "mxfp8", gradients=False).causes.query("recipe == 'mxfp8'")
+    plans = {f"only {layer}": {layer: "mxfp8"} for layer in causes.layer}
+    kl = lab.compare(model, batches, plans, gradients=False).summary.kl[list(plans)]
+    assert causes.share.tolist() == pytest.approx((kl / kl.sum()).tolist(), abs=0.02)

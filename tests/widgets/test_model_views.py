@@ -94,7 +94,7 @@ def test_the_comparison_measures_a_selection_and_opens_a_tensor(page):
     click_at(page, plot, 2, 0)
     sentence.get_by_text("These 2 layers have an estimated").wait_for()
     button(view, "Keep the selected layers wide").click()
-    sentence.get_by_text("keeping them in bf16 takes the KL").wait_for()
+    sentence.get_by_text("keeping them in fp32 takes the KL").wait_for()
     button(view, "Error").click()
     wait_until_drawn(view, "plot.data.length === 2")
     click_at(page, plot, 1, 1)

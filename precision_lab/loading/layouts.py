@@ -231,25 +231,25 @@ class StoredWeight:
 
     # The scales and zero points
 
-    def _in_row_order(self, scales: LazyTensor) -> LazyTensor:
-        """Returns the scales, with any tiles and padding of an MX or NVFP4 matrix undone."""
-        stored, is_mx = self.stored, scales.dtype in EXPONENTS
-        if any(len(part.shape) != 2 or part.dtype.itemsize != 1 for part in (stored, scales)):
+    def _in_row_order(self, stored: LazyTensor, scales: LazyTensor) -> LazyTensor:
+        """Returns the scales, with any tiles and padding of an MX or NVFP4 weight undone."""
+        is_mx = scales.dtype in EXPONENTS
+        if any(len(part.shape) < 2 or part.dtype.itemsize != 1 for part in (stored, scales)):
             return scales
         format = get_format(stored.dtype) if stored.dtype in FP8 else FORMATS["e2m1"]
-        rows, length = stored.shape[0], stored.shape[1] * 8 // format.bits
+        length = stored.shape[-1] * 8 // format.bits
         stated = {each.block for each in self._config.blocks}
-        width = 32 if is_mx or length == 32 * scales.shape[1] or stated == {(1, 32)} else 16
-        # Of the known writers, only ModelOpt tiles scales without saying so, and never those of transformers.
-        is_modelopt = f"{self._scale_name}_2" in self._entries
-        if length % width or (not is_modelopt and scales.shape != (rows, length // width)):
+        width = 32 if is_mx or length == 32 * scales.shape[-1] or stated == {(1, 32)} else 16
+        grid = *stored.shape[:-1], length // width
+        # Of the known writers, only ModelOpt tiles scales without saying so, and only a diffusion model's.
+        is_modelopt = f"{self._scale_name}_2" in self._entries and len(grid) == len(scales.shape) == 2
+        if length % width or (not is_modelopt and scales.shape != grid):
             return scales
         refusal = (
             f"{self.name} is ambiguous: its block scales may be in rows or in cuBLAS's tiles, and their "
             "values fit both alike, as random ones do. Read its parts with dequantize=False."
         )
         is_in_doubt = is_modelopt and not self._config.is_from_transformers
-        grid = rows, length // width
         return in_row_order(scales, grid, stored, float_codes(format), refusal if is_in_doubt else "")
 
     def _factors(self, scales: LazyTensor, format: str) -> LazyTensor:
@@ -324,7 +324,7 @@ class StoredWeight:
         if self._is_torchao:
             elements, scales = self._torchao_parts(scales)
         else:
-            scales = self._in_row_order(scales)
+            scales = scales if self._is_gpt_oss else self._in_row_order(stored, scales)
             elements = self._elements(stored, scales)
         weight, block_text = self._scaled(elements, scales)
         parts = listed([part.removeprefix(self._module) for part in self.parts])

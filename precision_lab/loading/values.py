@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from ..formats import Format, get_format
 from .blocks import Block, Shape, grid_of
@@ -39,10 +39,16 @@ def _look_up(table: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
 
 
 def _codes(data: torch.Tensor, bits: int) -> torch.Tensor:
-    """Returns the codes that the bytes hold, one in each byte."""
-    count = 8 * data.shape[-1] // bits
-    stream = np.unpackbits(data.numpy(), -1, count * bits, "little").reshape(*data.shape[:-1], count, bits)
-    return torch.from_numpy(stream @ 2 ** np.arange(bits, dtype=np.uint8))
+    """Returns the codes that the bytes hold, one in each byte. Every `bits` bytes hold eight codes."""
+    groups = pad(data, (0, -data.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    codes = []
+    for start in range(0, 8 * bits, bits):
+        byte, shift = divmod(start, 8)
+        code = groups[..., byte] >> shift
+        if shift + bits > 8:
+            code |= groups[..., byte + 1] << (8 - shift)
+        codes.append(code & (2**bits - 1))
+    return torch.stack(codes, -1).flatten(-2)
 
 
 def unpack(stored: torch.Tensor, values: CodeValues) -> torch.Tensor:
@@ -173,24 +179,26 @@ def _likelier(orders: torch.Tensor, codes: torch.Tensor) -> int | None:
 def in_row_order(
     scales: LazyTensor, grid: Shape, stored: LazyTensor, values: CodeValues, refusal: str
 ) -> LazyTensor:
-    """Returns a matrix's scales in row order and without padding, however they are stored.
+    """Returns the scales of a matrix or a stack in row order and without padding, however they are stored.
 
     If the shapes allow both orders, each reading decides from the scales and the `stored` codes. If those
     do not tell either, it raises `refusal`, or takes the scales as they lie if that is empty.
     """
-    (rows, columns), (stored_rows, stored_columns) = grid, scales.shape
+    rows, columns = math.prod(grid[:-1]), grid[-1]
+    stored_rows, stored_columns = math.prod(scales.shape[:-1]), scales.shape[-1]
     # Tiles pad the columns to a multiple of 4, and ModelOpt's padding_strategy to one of 16.
     if stored_columns not in (columns, _padded(columns, TILE_COLUMNS), _padded(columns, 16)):
         return scales
     may_be_tiled = stored_rows == _padded(rows, TILE_ROWS) and stored_columns % TILE_COLUMNS == 0
     if stored_rows != rows or stored_columns not in (columns, _padded(columns, 16)):
         return untiled(scales, grid) if may_be_tiled else scales
-    as_rows = LazyTensor(grid, scales.dtype, lambda: scales.read()[:, :columns])
+    as_rows = LazyTensor(grid, scales.dtype, lambda: scales.read()[..., :columns])
 
     def read() -> torch.Tensor:
         orders, step = (as_rows, untiled(scales, grid)), math.ceil(rows * columns / SAMPLED_BLOCKS)
-        factors = [scale_values(order).read() for order in orders]
-        choice = _likelier(torch.stack(factors)[:, ::step], unpack(stored.read()[::step], values))
+        factors = [scale_values(order).read().flatten(0, -2) for order in orders]
+        codes = unpack(stored.read().flatten(0, -2)[::step], values)
+        choice = _likelier(torch.stack(factors)[:, ::step], codes)
         if choice is None and refusal and not torch.equal(*factors):
             raise Unreadable(refusal)
         return orders[choice or 0].read()

@@ -73,6 +73,20 @@ def test_the_scales_alone_tell_the_order(is_tiled, tmp_path):
     assert torch.equal(loaded["weight"], quantized.dequantize())
 
 
+@pytest.mark.parametrize("is_tiled", [False, True])
+@pytest.mark.parametrize("rows", [128, 72])
+def test_a_stack_of_experts_in_either_order(rows, is_tiled, tmp_path):
+    quantized = nvfp4(torch.randn(2 * rows, 128))
+    scales = torch.stack([tiled(each) if is_tiled else each for each in quantized.scale.chunk(2)])
+    stored = {"weight": quantized.qdata.view(2, rows, -1), "weight_scale": scales}
+    save_file(stored | {"weight_scale_2": quantized.per_tensor_scale}, tmp_path / "model.safetensors")
+    loaded = lab.load(tmp_path)
+    if is_tiled and rows == 72:  # each expert is padded
+        assert "not decoded" in loaded.skipped["weight"]
+    else:
+        assert torch.equal(loaded["weight"], quantized.dequantize().view(2, rows, -1))
+
+
 def test_an_order_that_cannot_be_told_is_refused(tmp_path):
     # The largest of some uniform values says nothing about the others.
     quantized = nvfp4(torch.rand(256, 256) - 0.5)

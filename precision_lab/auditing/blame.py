@@ -222,7 +222,7 @@ def _in_harmful_layers(experiments: Experiments, fault: Diagnosis) -> list[Op]:
     layers: dict[tuple[str, ...], list[Op]] = {}
     for op in fault.site.ops:
         layers.setdefault((op.location.module, *(ref.storage.name for ref in op.writes)), []).append(op)
-    if len(layers) == 1 or fault.kind == "overflow":
+    if len(layers) == 1 or "out_of_range_fraction" in fault.evidence:  # only ops that overflow are blamed
         return fault.blamed
     shares = experiments.shares(fault.outcome)
     ranked = sorted(layers.values(), key=lambda ops: -sum(shares.get(op, 0.0) for op in ops))

@@ -59,7 +59,9 @@ def lost_variation(got: np.ndarray, exact: np.ndarray, lines: np.ndarray) -> flo
     """Returns the share of the exact values' spread, within each line, among entries that became equal."""
     if len(exact) < thresholds.POSITIONS:  # so few can be close by chance
         return 0.0
-    exact = exact / (abs(exact).max() or 1)
+    low, high = np.quantile(exact, [thresholds.OUTLIERS, 1 - thresholds.OUTLIERS], method="nearest")
+    bulk = (low <= exact) & (exact <= high)
+    got, exact, lines = got[bulk], exact[bulk] / (max(-low, high) or 1), lines[bulk]
 
     def spread(labels: np.ndarray) -> float:
         _, first, group = np.unique(labels, return_index=True, return_inverse=True)

@@ -42,7 +42,6 @@ class Experiments:
         self.flipped: dict[Op, int] = {}  # how many rows of each top-k or argmax chose differently
         self.too_large: set[Op] = set()  # the ops whose exact results are beyond their range
         self._exact_samples: dict[Op, list[torch.Tensor]] = {}
-        # The ops that leave only noise, or reduce varied values to a constant, as a unit vector's norm does.
         self._without_signal: set[Op] = set()
         self._dying, self._quick = last_uses(ops), False
         self._measured: dict[object, Errors] = {}
@@ -92,16 +91,10 @@ class Experiments:
         op.samples = []
         if op.chosen is not None:
             self.flipped[op] = int((op.chosen != choices(op, shadow.read(op.targets[-1]))).any(-1).sum())
+        if self._has_no_signal(shadow, op, exact[0]):
+            self._without_signal.add(op)
         if op.precision is None:
             return
-        reduces = bool(op.reads) and 1 < op.targets[0].shape.numel() < op.reads[0].shape.numel()
-        levels = (
-            (reduces or op.base == "div")
-            and is_level(exact[0])
-            and not is_level(sample(shadow.read(op.reads[0])))
-        )
-        if levels or self.trace.after[op] >= GROSS:
-            self._without_signal.add(op)
         if op.precision.has_short_range or math.isinf(self.trace.after[op]):
             self._check_range(shadow, op)
         site, roundoff = self.site_of[op], op.precision.roundoff
@@ -115,6 +108,16 @@ class Experiments:
         if is_worth_trying and can_be_tried and self._kernels_tried[site] < KERNELS_TRIED:
             self._kernels_tried[site] += 1
             self._try_the_kernel(shadow, op, site)
+
+    def _has_no_signal(self, shadow: Replay, op: Op, exact: torch.Tensor) -> bool:
+        """Returns whether the op leaves noise, or a constant that was meant, as a unit vector's norm is."""
+        if self.trace.after[op] >= GROSS:
+            return True
+        if not self._without_signal.isdisjoint(op.parents()):
+            return is_level(exact)
+        reduces = op.reads and 1 < op.targets[0].shape.numel() < op.reads[0].shape.numel()
+        may_level = bool(reduces) or op.base == "div"
+        return may_level and is_level(exact) and not is_level(sample(shadow.read(op.reads[0])))
 
     def _check_range(self, shadow: Replay, op: Op) -> None:
         assert op.precision

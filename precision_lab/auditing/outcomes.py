@@ -21,7 +21,7 @@ from .error_measures import (
 from .running_values import chain_lengths, running_value
 from .source_locations import layer_pattern
 from .tape import Op, Ref, Result, Storage, producer, upstream
-from .tensors import plain, sample_positions
+from .tensors import is_level, plain, sample_positions
 from .trace import Trace
 
 JUDGED_WHOLE = 1 << 14  # a tensor with more values is judged on a sample and on its extremes
@@ -258,11 +258,15 @@ def collapsed(outcomes: list[Outcome], actual: Values, exact: Values, no_signal:
         for part in outcome.parts:
             if not part.ref.is_real or part.ref in running or part.ref.storage.role == "parameter":
                 continue
+            if part.ref.writer in no_signal:
+                continue
+            op = producer(part.ref)
+            if op and op.base in ("softmax", "sigmoid", "tanh") and not is_level(torch.tensor(exact[part])):
+                continue  # some of its entries are meant to saturate
             whole = replace(outcome, parts=[part], exact=exact[part])
             variation = replace(whole, name=f"the variation in {part.name}", role="variation")
             is_near = whole.error(actual[part]) < thresholds.LARGEST_CLEAN
-            is_lost = is_near and variation.error(actual[part]) >= thresholds.NOTICEABLE_FOR["variation"]
-            if is_lost and no_signal.isdisjoint(upstream(whole.writers, thresholds.NEARBY)):
+            if is_near and variation.error(actual[part]) >= thresholds.NOTICEABLE_FOR["variation"]:
                 variations.append(variation)
     return variations
 

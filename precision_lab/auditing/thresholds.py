@@ -9,8 +9,8 @@ of one rounding: 0.39% in bf16, 0.049% in fp16 and 6e-8 in fp32.
 # Nothing smaller is a fault, unless the caller asks for it: kernels and summation orders differ by less.
 NOTICEABLE = 0.002
 # Some results need more. Weight decay loses part of a weight's change on purpose, and a table of sines is
-# used in sums that average its error away. A signal that keeps only a few levels has lost half its variation.
-NOTICEABLE_FOR = {"update": 0.25, "table": 0.08, "variation": 0.5}
+# used in sums that average its error away. A signal with five levels left has lost a third of its spread.
+NOTICEABLE_FOR = {"update": 0.25, "table": 0.08, "variation": 1 / 3}
 # Any sum with mixed signs does a few unit roundoffs of harm. A site that does this many is looked into.
 ROUNDOFFS = 5
 # A site can be a fault from this many roundoffs (five lost bits), or from COARSE in a format with few bits.
@@ -82,6 +82,8 @@ MASK = -9900.0
 SMALL_GRADIENT, SMALL_CHANGE = 0.01, 1e-3
 # Entries that differ by less than this share of the largest do so through float64's own rounding.
 SMALLEST_VARIATION = 1e-13
+# A variation leaves out this share at each end. A few far values, like unused tokens' logits, would hide it.
+OUTLIERS = 0.02
 # A loop converges if its last step is this many times shorter than its middle one. What it has left to go is
 # then at most this many of its last steps.
 CONVERGES, STEPS_LEFT = 2, 1000

@@ -13,6 +13,8 @@ OFFSETS = {
     "tiny signal": lambda x: 1e6 + x,
     "one for each column": lambda x: torch.linspace(1e3, 1e4, x.shape[1]) + x,
     "one for each row": lambda x: torch.linspace(1e3, 1e4, len(x))[:, None] + x,
+    "with a few far values": lambda x: (1057 + x).where(x < 2.6, 225),
+    "after a norm": lambda x: 2000 + x * (x * x).mean(0).add(100).rsqrt() * 10,
     "a decay near 1": lambda x: (-1e-3 * x.abs()).exp(),
 }
 
@@ -40,6 +42,7 @@ def test_a_signal_that_is_lost_before_it_is_averaged_is_a_fault():
         lambda x: 10 + x,
         lambda x: F.layer_norm(x, (64,)).var(1),
         lambda x: x.softmax(1).sum(1),
+        lambda x: (x + 30 * torch.eye(1, 64, dtype=x.dtype)).softmax(1),
         lambda x: x.exp() / (x.exp() + 1e-6),
         lambda x: x.sin() ** 2 + x.cos() ** 2,
     ],

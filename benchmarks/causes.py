@@ -49,7 +49,7 @@ def rows(names: list[str]) -> Iterator[list[str]]:
 if __name__ == "__main__":
     print(machine("cpu"))
     table(
-        "The KL with five layers in bf16",
+        "The KL with five layers wide",
         ["Model", "Recipe", "None", "The named five", "By brute force", "Share of its gain", "`causes`, s"],
         rows([name for name in MODELS if any(word in name for word in sys.argv[1:] or [""])]),
     )

@@ -104,10 +104,6 @@ def fp8_attention(site, query, key, value, attn_mask=None, dropout_p=0.0, is_cau
     if torch.is_autocast_enabled(query.device.type):
         inputs = [x.to(torch.get_autocast_dtype(query.device.type)) for x in inputs]
     q, k, v = (x.transpose(1, 2).contiguous() for x in inputs)
-    if padding:  # or the padded keys would set the scale
-        k, v = (x.masked_fill(padding[1].view(len(x), -1, 1, 1), 0) for x in (k, v))
-    if kind == "causal":  # no query sees the keys beyond the last one
-        k, v = (x[:, : q.shape[1]].contiguous() for x in (k, v))
     if q.itemsize != 2:
         raise attention_refusal(site, f"its kernels take bf16 or fp16, not {q.dtype}. Use torch.autocast")
     layer, scale = attention_layer(site.choice, site.module), options.get("scale")

@@ -24,6 +24,7 @@ QUANTIZERS = [
     lab.Scheme("e5m2", (4, 256)),
     lab.Scheme("e4m3", (-1, 1), rounding="stochastic"),
     lab.Scheme("fp16", scale=1.0),
+    lab.Scheme("e2m1", (1, 16), "e4m3", tensor_scale=0.001),
     lab.Delayed("e5m2", margin=1),
     NVFP4.fprop.right,
     NVFP4.dgrad.left,
@@ -40,6 +41,8 @@ def random_operand(draw, quantizer, device):
     scheme, counts = quantizer.scheme, [draw.choice([0, 1, 16, 37, 130]) for _ in range(2)] + [5]
     kind = draw.choice(["matrix", "tokens"] if scheme.hadamard else ["matrix", "stack", "tokens"])
     rows, columns = draw.choice([1, 24, 70, 136]), draw.choice([7, 64, 136, 260])
+    if scheme.hadamard:  # a product pads its operands to whole runs
+        rows, *counts = (length + -length % 16 for length in (rows, *counts))
     x = uneven(
         *{"matrix": (rows, columns), "stack": (3, rows, columns), "tokens": (sum(counts) + 2, columns)}[kind]
     )

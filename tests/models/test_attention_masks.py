@@ -70,7 +70,8 @@ def test_keys_that_no_query_sees_set_no_scale(inputs):
     expected = lab.attention(q, k, v, inputs, mask=seen).values
     assert torch.equal(lab.attention(q, *loud, inputs, mask=seen).values, expected)
     for spelling in fused, hand_written:
-        quiet, got = (emulated(spelling, q, *each, seen, attention=inputs) for each in ((k, v), loud))
+        settings = lab.Attention(inputs)
+        quiet, got = (emulated(spelling, q, *each, seen, attention=settings) for each in ((k, v), loud))
         assert torch.equal(got, quiet)
 
 

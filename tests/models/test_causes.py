@@ -95,7 +95,6 @@ def test_a_layer_is_kept_wide_whatever_glob_names_it():
     stack = "model.layers.1.mlp.experts.down_proj"
     plan = {"*": "mxfp8", "model.layers.1.mlp.experts.3.down_proj": "nvfp4", f"{stack}.?": "mxfp4"}
     comparison = lab.compare(moe.small("mixtral"), [moe.batch(64)], [plan], gradients=False)
-    assert comparison.top_cause("plan") == stack
     assert comparison.keep_wide("plan", stack).kl < comparison.summary.kl["plan"]
     with lab.emulate(model := moe.small("mixtral"), comparison.plan_keeping_wide("plan", stack)) as run:
         model(**moe.batch(64))

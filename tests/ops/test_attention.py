@@ -329,8 +329,6 @@ def test_fp8_dpa_is_cudnns_order_of_work(seed, small_bands):
     pick = random.Random(seed)
     queries, keys, causal = pick.randint(1, 300), pick.randint(200, 800), seed % 2 == 1
     q, k, v = inputs(queries, keys)
-    if causal:
-        k[:, :, queries:] = v[:, :, queries:] = 0  # keys that no query sees set no scale
     scale = 448 / max(x.abs().max() for x in (q, k, v))
     stored = [cudnn_attention.fp8(x, scale, torch.float8_e4m3fn) for x in (q, k, v)]
     seen = torch.ones(queries, keys, dtype=torch.bool)

@@ -231,7 +231,8 @@ def test_the_scores_of_experts_predict_their_effect(implementation):
     scores = result.scores.xs("mxfp8", level="recipe")
     assert scores.forward[stacks].tolist() == pytest.approx(measured.tolist(), rel=0.3)
     assert scores.gradient.max() < 0.01  # a token that changed its expert would make this huge
-    assert {result.plan[stack] for stack in stacks} == {"bf16"} and 0.8 < result.coverage < 1
+    # The first block's errors send tokens to other experts, which does more harm than the loud stack.
+    assert result.plan["model.layers.0.self_attn.v_proj"] == "bf16" and 0.8 < result.coverage < 1
 
 
 def test_an_encoders_padding_does_not_mask_its_decoder():

@@ -45,9 +45,9 @@ class AttentionCall(Caster):
         return Products(self, self._programs, self.in_bfloat16)
 
     @property
-    def mixes_keys(self) -> bool:
+    def drops_unseen_keys(self) -> bool:
         return (
-            self.settings.mixes_keys
+            self.settings.drops_unseen_keys
             or "cached_k" in self.recipe.stateful
             or "cached_v" in self.recipe.stateful
         )

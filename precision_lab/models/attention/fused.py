@@ -77,7 +77,7 @@ def fused_attention(
         arguments = replace(arguments, dropout=kept, kept_share=1 - dropout_p)
 
     def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        if call.mixes_keys:
+        if call.drops_unseen_keys:
             k, v = call.without(arguments.unseen_keys(), k, v)
         return _FusedAttention.apply(call, arguments, q, k, v, arguments.mask, arguments.dropout)
 

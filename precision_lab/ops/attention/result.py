@@ -102,7 +102,7 @@ class AttentionResult(Displayed):
         in_bfloat16: bool,
     ) -> None:
         self._caster = Caster(settings, seed)
-        if settings.mixes_keys:
+        if settings.drops_unseen_keys:
             k, v = self._caster.without(arguments.unseen_keys(), arguments.k, arguments.v)
             arguments = replace(arguments, k=k, v=v)
         self.settings, self.hardware, self._arguments = settings, gpu, arguments

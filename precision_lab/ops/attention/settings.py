@@ -190,9 +190,13 @@ class Attention(Displayed):
         return not any(cast.has_state or cast.scheme.rounding == "stochastic" for cast in casts)
 
     @property
-    def mixes_keys(self) -> bool:
-        """Whether one key's cast can depend on the others. Only a fixed scale is sure not to."""
-        return self.smooth_k or not all(isinstance(cast.scheme.scale, float) for cast in (self.k, self.v))
+    def drops_unseen_keys(self) -> bool:
+        """Whether keys that no query sees must be kept from changing the casts of the others.
+
+        A fixed scale needs no care, and Transformer Engine really does let those keys set its scales.
+        """
+        is_fixed = all(isinstance(cast.scheme.scale, float) for cast in (self.k, self.v))
+        return not self.is_cudnn and (self.smooth_k or not is_fixed)
 
     def scheme_in_a_head(self, tensor: str, scheme: Scheme, rows: int) -> Scheme:
         """Returns the scheme with blocks that stay within each head's matrix, which has this many rows."""

@@ -46,6 +46,7 @@ FLOORED, FLOORED_BLOCKS = (
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     te_linear_kernels.install(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (10, 7))  # which has UE5M3 scales
 
 
 def made_of(fprop, dgrad=WIDE, wgrad=None, **options):

@@ -20,7 +20,7 @@ from .error_measures import (
 )
 from .running_values import chain_lengths, running_value
 from .source_locations import layer_pattern
-from .tape import Op, Ref, Result, Storage, producer, upstream
+from .tape import Op, Ref, Result, Storage, producer, reach, upstream
 from .tensors import is_level, plain, sample_positions
 from .trace import Trace
 
@@ -305,7 +305,11 @@ def meaningful(actual: dict[Outcome, np.ndarray], trace: Trace) -> list[Outcome]
             return sizes[outcome] < max(1e-12, negligible)
         if outcome.role in ("gradient", "state"):
             return sizes[outcome] < thresholds.RESIDUE_OF_STATE * outcome.rms(actual[outcome])
-        operand_size = max(trace.size[op] for op in upstream(outcome.writers, thresholds.NEARBY))
+        # What lies behind the terms of the last subtraction says nothing about their size.
+        near = reach(
+            outcome.writers, lambda op: () if op.base == "sub" else op.parents(), thresholds.NEARBY - 1
+        )
+        operand_size = max(trace.size[op] for op in upstream(near, 1))
         residue = outcome.rms(actual[outcome])
         return (
             sizes[outcome] < thresholds.RESIDUE * residue

@@ -65,7 +65,9 @@ class Experiments:
         # An optimiser that takes signs moves on float64's noise too, so the shadow runs again without it.
         if any(op.noise and op.users for op in ops):
             values, _ = self._collect(Replay(ops, self._dying, ReplaySettings()), None)
-        self.outcomes = [each for outcome in self.outcomes for each in singled_out(outcome, actual, values)]
+        self.outcomes = [
+            each for outcome in self.outcomes for each in singled_out(outcome, actual, values, self.is_cheap)
+        ]
         self.actual_values = self._joined(actual)
         self.outcomes = [
             outcome

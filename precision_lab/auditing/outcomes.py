@@ -223,7 +223,7 @@ def find_outcomes(results: list[Result], ops: list[Op], tolerance: float | None)
     return list(outcomes.values())
 
 
-def singled_out(outcome: Outcome, actual: Values, exact: Values) -> list[Outcome]:
+def singled_out(outcome: Outcome, actual: Values, exact: Values, is_cheap: bool) -> list[Outcome]:
     """Returns the outcome, with each layer that is far more wrong than most as an outcome of its own."""
 
     def of(parts: list[OutcomeTensor], name: str) -> Outcome:
@@ -232,10 +232,10 @@ def singled_out(outcome: Outcome, actual: Values, exact: Values) -> list[Outcome
     whole, names = of(outcome.parts, outcome.name), [part.name for part in outcome.parts]
     if len(set(names)) == 1:
         return [of(outcome.parts, names[0])]
-    if (
-        outcome.parts[0].is_wide_weight
-        and whole.error(np.concatenate([actual[p] for p in whole.parts])) < whole.limit()
-    ):
+    pooled = whole.error(np.concatenate([actual[part] for part in whole.parts]))
+    # Some layer of a healthy large model is always grossly off, and would start the long search.
+    is_ordinary = not is_cheap and outcome.role != "update" and pooled < thresholds.GROSS
+    if is_ordinary or (outcome.parts[0].is_wide_weight and pooled < whole.limit()):
         return [whole]
     errors = {part: of([part], part.name).error(actual[part]) for part in outcome.parts}
     bar = max(outcome.limit(), thresholds.STANDS_OUT * median_low(errors.values()))

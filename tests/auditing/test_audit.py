@@ -188,6 +188,18 @@ def test_language_models_are_quiet_until_a_fault_is_planted(name, dtype):
 
 
 @pytest.mark.slow
+def test_logits_on_a_large_offset_are_blamed_on_the_head():
+    name = "EleutherAI/pythia-70m"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=BF16).requires_grad_(False)
+    ids = AutoTokenizer.from_pretrained(name)(lab.samples.text(), return_tensors="pt").input_ids[:, :32]
+    head, report = model.get_output_embeddings(), lab.audit(lambda: model(ids).logits)
+    assert [model.get_submodule(finding.module) for finding in report.findings] == [head]
+    assert report.errors["the variation in the result"] == pytest.approx(0.52, abs=0.1)
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    assert lab.audit(lambda: model(ids).logits).verdict == "clean"
+
+
+@pytest.mark.slow
 def test_a_vision_transformer_is_quiet():
     model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224", dtype=BF16)
     pixels = F.interpolate(torch.rand(1, 3, 14, 14), 224, mode="bilinear")

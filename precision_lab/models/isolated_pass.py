@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from ..common import torch_private
@@ -25,7 +26,6 @@ from .shards import is_fully_sharded, is_sharded
 from .widening import Widened, is_narrow, stored
 
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
-_TORCHS_ATTRIBUTES = vars(nn.Module()).keys() - {"_buffers"}  # a model may register a buffer as it runs
 
 
 class Selection(NamedTuple):
@@ -153,10 +153,10 @@ def _hold_state(model: nn.Module, undo: ExitStack) -> list[torch.Tensor]:
         undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
     undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(random.setstate, random.getstate())
-    waiting, seen, tensors = list[Any](), set[int](), []
-    for attributes in map(vars, model.modules()):
-        undo.callback(_restore, attributes, attributes.copy())
-        waiting += map(attributes.get, attributes.keys() - _TORCHS_ATTRIBUTES)
+    # torch's own attributes count too: a model may add a hook as it runs, and set a flag that says so.
+    # A lazy module changes its class at its first call, so it cannot go back.
+    waiting: list[Any] = [vars(each) for each in model.modules() if not isinstance(each, LazyModuleMixin)]
+    seen, tensors = set[int](), []
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue

@@ -40,6 +40,8 @@ class ModelRunner:
         self.layers, self.loss_fn, self.gradients = Layers(model), loss_fn, gradients
         require_no_te_layers(self.layers)
         self.model, self.group = self.layers.model, group_of(self.layers.model)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise ValueError("The model has lazy modules with no weights yet. Call it once first.")
         self.widen = any(map(is_narrow, self.model.parameters()))
         if gradients:
             trained = [p for p in self.model.parameters() if p.requires_grad]
@@ -50,8 +52,6 @@ class ModelRunner:
                 )
             values = sum(p.numel() for p in trained if p.is_cpu and not is_sharded(p))
             require_memory("This model's gradients in float32", 4 * values)
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            raise ValueError("The model has lazy modules with no weights yet. Call it once first.")
         expert_lists = [
             module
             for name, module in self.layers.modules.items()

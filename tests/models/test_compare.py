@@ -320,3 +320,16 @@ def test_a_models_plain_attributes_are_left_as_they_were():
     comparison = lab.compare(model, [(torch.randn(8, 32), torch.arange(8))], ["fp8"], cross_entropy)
     assert len(comparison.causes)
     assert (model.calls, model.seen, model.total.any(), hasattr(model, "last")) == (0, [], False, False)
+
+
+def test_a_hook_that_the_model_adds_once_is_not_left_or_added_twice():
+    class Hooking(nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "is_hooked"):  # as transformers does to collect hidden states
+                self.is_hooked = self[0].register_forward_hook(lambda module, x, y: 2 * y)
+            return super().forward(x)
+
+    model, x = Hooking(nn.Linear(32, 10)), torch.randn(8, 32)
+    expected = 2 * model[0](x)
+    assert lab.compare(model, [(x, torch.arange(8))], ["fp32"], cross_entropy).summary.kl["fp32"] < 1e-9
+    assert torch.equal(model(x), expected)

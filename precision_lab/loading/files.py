@@ -66,7 +66,7 @@ def _parse(path: Path, *other_ranks: Path) -> Any:
         raise Unreadable(
             f"{path} holds one rank's pieces of tensors, and no file records the tensors' whole shapes or "
             "the number of ranks. Save with enable_consolidation=True, or join the files in a new folder "
-            "with torch.distributed.checkpoint._consolidate_hf_safetensors.consolidate_safetensors_files."
+            "with torch's consolidate_safetensors_files."
         )
     if path.name.endswith(".metadata"):
         return read_distributed([path, *other_ranks])

@@ -185,7 +185,7 @@ class Recorder(torch_private.DispatchMode):
                 self.record_rounding(exact, x, "lift_fresh")
 
     def run_kernel(
-        self, name: str, kernel: Callable[[torch.Tensor], Any], x: torch.Tensor, format: Format
+        self, name: str, kernel: Callable[[torch.Tensor], Any], x: torch.Tensor, format: Format, rounding: str
     ) -> Any:
         """Returns `kernel(x)`, recorded as one op.
 
@@ -197,9 +197,9 @@ class Recorder(torch_private.DispatchMode):
             target = self.ref(values, made=True)
             op = Op(name, kernel, [read], {}, [read], [], [target], self.locator.here())
             op.precision, op.only_rounds = of_format(format), True
-            if name == "cast":  # only stochastic rounding takes equal values to different ones
-                halfway = torch.full((64,), 1 + format.eps / 2, dtype=torch.float32, device=x.device)
-                op.stochastic = len(kernel(halfway).unique()) > 1
+            op.stochastic = (
+                name == "cast" and rounding == "stochastic"
+            )  # a quantiser's scale can still be bad
             self._append(op, [values])
             return result
 

@@ -17,9 +17,9 @@ def is_traced() -> bool:
 
 
 def announced(
-    name: str, kernel: Callable[[torch.Tensor], Returned], x: torch.Tensor, format: Format
+    name: str, kernel: Callable[[torch.Tensor], Returned], x: torch.Tensor, format: Format, rounding: str
 ) -> Returned:
     """Returns `kernel(x)`, and tells a running audit that its first tensor is x rounded to the format."""
     if run := getattr(torch_private.dispatch_mode(), "run_kernel", None):
-        return run(name, kernel, x, format)
+        return run(name, kernel, x, format, rounding)
     return kernel(x)

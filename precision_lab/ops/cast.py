@@ -106,7 +106,7 @@ def cast(
     seed = resolve_seed(rounding, seed)
 
     def run(x: torch.Tensor) -> torch.Tensor:
-        return announced("cast", lambda x: kernels.cast(x, grid, seed), x, format)
+        return announced("cast", lambda x: kernels.cast(x, grid, seed), x, format, rounding)
 
     return _StraightThrough.apply(x, run) if x.requires_grad else run(x)
 

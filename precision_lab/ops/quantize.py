@@ -229,5 +229,5 @@ def quantize_by_rule(
         return *results, chosen
 
     name = "cast" if scheme.scale == 1 else "quantize"
-    values, elements, scales, totals, chosen = announced(name, run, x, scheme.format)
+    values, elements, scales, totals, chosen = announced(name, run, x, scheme.format, scheme.rounding)
     return Quantized(scheme, WriteDetector(x), values, scales, seed, rule, elements, totals, _chosen=chosen)

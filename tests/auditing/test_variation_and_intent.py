@@ -155,6 +155,11 @@ def with_our_cast(x):
     return lab.cast(x, "bf16", rounding="stochastic", seed=int(torch.randint(1 << 30, ())))
 
 
+def with_our_quantiser(x):
+    scheme = lab.Scheme("bf16", scale=1, rounding="stochastic")
+    return lab.quantize(x, scheme, seed=int(torch.randint(1 << 30, ()))).values
+
+
 def audit_of_training(rounding, steps):
     start, gradient = torch.randn(256).to(BF16), torch.randn(256)
 
@@ -168,7 +173,9 @@ def audit_of_training(rounding, steps):
 
 
 @pytest.mark.parametrize("steps", [1, 100])
-@pytest.mark.parametrize("rounding", [with_random_bits, with_dither, by_choosing_a_neighbour, with_our_cast])
+@pytest.mark.parametrize(
+    "rounding", [with_random_bits, with_dither, by_choosing_a_neighbour, with_our_cast, with_our_quantiser]
+)
 def test_stochastic_rounding_is_no_fault(rounding, steps):
     report, exact = audit_of_training(rounding, steps)
     assert report.verdict != "faulty"
@@ -179,6 +186,7 @@ def test_stochastic_rounding_is_no_fault(rounding, steps):
     "rounding",
     [
         lambda x: x,
+        lambda x: lab.quantize(x, "bf16").values,
         lambda x: with_random_bits(x, bits=8),
         lambda x: with_dither(x, width=0.1),
         lambda x: x + 1e-3 * torch.rand_like(x),

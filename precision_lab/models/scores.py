@@ -453,14 +453,11 @@ def score(
 
     is_missed = scores.index.isin(missed.union(*runner.gathered(missed)), "layer")
     correct(alone.measure(scores.index[is_missed], detailed))
-    forward, gradient = effect(scores, "forward"), effect(scores, "gradient")
     if any(runner.gathered(has_routers)):
-        gradient += effect(scores, "gradient_by_forward")
-        correct(
-            alone.with_flips(pd.DataFrame({"forward": forward, "gradient": gradient})[~is_missed], detailed)
-        )
-    else:
-        correct(alone.measure(alone.underestimated(forward), detailed))
+        gradient = effect(scores, "gradient") + effect(scores, "gradient_by_forward")
+        estimates = pd.DataFrame({"forward": effect(scores, "forward"), "gradient": gradient})
+        correct(alone.with_flips(estimates[~is_missed], detailed))
+    correct(alone.measure(alone.underestimated(effect(scores, "forward")), detailed))
     return scores
 
 

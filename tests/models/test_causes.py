@@ -220,6 +220,32 @@ def test_a_layer_that_no_gradient_reaches_has_its_true_share(kind):
     assert lab.search(model, batches, ["bf16", "mxfp4"], 0.5, loss_fn=cross_entropy).plan["0"] == "bf16"
 
 
+def test_a_mostly_detached_layer_has_its_true_share_in_a_deep_model_with_a_router():
+    class Routed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.router, self.head = nn.Linear(32, 32), nn.Linear(32, 4), nn.Linear(32, 10)
+            self.blocks = nn.ModuleList(nn.Linear(32, 32) for _ in range(24))
+            self.shifts = nn.Parameter(torch.randn(4, 32) / 10)
+
+        def forward(self, x):
+            x = self.first(x)
+            x = x.detach() + x / 100
+            for block in self.blocks:
+                x = x + block(x) / 8
+            weight, chosen = self.router(x).softmax(-1).topk(1)
+            return self.head(x + (1 + weight) * self.shifts[chosen[:, 0]])
+
+    batches, model = network()[1], Routed()
+    model.first.weight.data[:, 0] = 0
+    for x, _ in batches:
+        x[:, 0] *= 30
+    causes = lab.compare(model, batches, "mxfp4", cross_entropy).causes.query("recipe == 'mxfp4'")
+    assert causes.layer.iloc[0] == "first"
+    expected = shares_alone(model, batches, "mxfp4", causes.layer.tolist())
+    assert causes.share.tolist() == pytest.approx(expected, abs=0.03)
+
+
 def test_a_routers_share_counts_its_flips():
     class Routed(nn.Module):
         def __init__(self):

@@ -197,9 +197,8 @@ class Recorder(torch_private.DispatchMode):
             target = self.ref(values, made=True)
             op = Op(name, kernel, [read], {}, [read], [], [target], self.locator.here())
             op.precision, op.only_rounds = of_format(format), True
-            op.stochastic = (
-                name == "cast" and rounding == "stochastic"
-            )  # a quantiser's scale can still be bad
+            # Stochastic rounding does not excuse a quantiser, whose scale can still be bad.
+            op.stochastic = name == "cast" and rounding == "stochastic"
             self._append(op, [values])
             return result
 

@@ -1,4 +1,4 @@
-"""Transformer Engine's `_extra_state`, decoded without running its pickle, and whose each scale is."""
+"""Transformer Engine's `_extra_state`, decoded without running its pickle, and each scale's tensor."""
 
 import math
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""What the JSON files beside a checkpoint and the user say about its weights, and each block that follows."""
+"""The JSON files beside a checkpoint, and the choice of each weight's block from them or from the user."""
 
 import json
 import math

@@ -89,7 +89,10 @@ def _with_shards(chosen: list[Path]) -> set[str]:
 
 
 def chosen_files(folder: Path) -> tuple[list[Path], list[str]]:
-    """Returns the files of the model, in one format and of any adapter, and the names of the others."""
+    """Returns the files to read, and the names of the tensor files that are passed over.
+
+    The model is read in one format, with any adapter beside it.
+    """
     files = sorted((path for path in folder.iterdir() if not path.is_dir()), key=str)
     _require_finished(files)
     adapters = _matching(ADAPTER_FILE, files)

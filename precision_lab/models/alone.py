@@ -25,7 +25,7 @@ Key = tuple[str, str]  # a layer and a candidate
 
 
 def _gaps(runner: ModelRunner, batches: list[Any], plans: list[dict[str, Recipe]], gradients: bool) -> Any:
-    """Returns a row for each plan, with its effects on the outputs and on the gradients, or else NaN."""
+    """Returns each plan's effects on the outputs and on the gradients. The latter is NaN if not taken."""
     runner = copy.copy(runner)
     runner.gradients &= gradients
     runs = {str(number): settled_run(runner, plan) for number, plan in enumerate(plans)}

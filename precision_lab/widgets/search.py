@@ -128,11 +128,11 @@ class SearchView(View):
     def draw(self) -> Drawing:
         search, measured = self._search, self.is_measured
         self._measure_button.disabled = self._discard_button.disabled = measured
-        estimate = search.estimate(self._choice)
         if measured:
             family, frontier = search.points.family[self._selected], frontier_panel(search, self._selected)
         else:
-            family, frontier = EDITED, unmeasured_at(frontier_panel(search), estimate[search.cost])
+            estimate = search.estimate(self._choice)[search.cost]
+            family, frontier = EDITED, unmeasured_at(frontier_panel(search), estimate)
         share, cost = search.describe(self._choice)
         sentence = (
             f"This {family} plan has {share}. Against bf16, it takes an estimated {cost}. {self._quality()}"

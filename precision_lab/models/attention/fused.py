@@ -78,7 +78,7 @@ def fused_attention(
 
     def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         if call.drops_unseen_keys:
-            k, v = call.without(arguments.unseen_keys(), k, v)
+            k, v = call.without_unseen(arguments.unseen_keys(), k, v)
         return _FusedAttention.apply(call, arguments, q, k, v, arguments.mask, arguments.dropout)
 
     def restore(y: torch.Tensor) -> torch.Tensor:

@@ -168,7 +168,7 @@ def hand_written_attention(taped: Taped, output: Equation) -> Attending | None:
 
     def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         sides: list[ProductOperand] = []
-        keys, v = call.without(unseen_keys() if call.drops_unseen_keys else None, k, v)
+        keys, v = call.without_unseen(unseen_keys() if call.drops_unseen_keys else None, k, v)
         q, k, v = _StoredInputs.apply(call, sides, q, keys, v)
         scores = _Scores.apply(call, sides, q, k)
         if call.settings.smooth_k:  # a cap or a sink would notice the shift, which a softmax alone does not

@@ -147,7 +147,7 @@ class Caster:
             for values, elements in zip(parts(whole.values), parts(q.compact_elements), strict=True)
         ]
 
-    def without(
+    def without_unseen(
         self, unseen: torch.Tensor | None, k: torch.Tensor, v: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns K and V with values that set no scale in place of the `unseen` keys."""

@@ -103,7 +103,7 @@ class AttentionResult(Displayed):
     ) -> None:
         self._caster = Caster(settings, seed)
         if settings.drops_unseen_keys:
-            k, v = self._caster.without(arguments.unseen_keys(), arguments.k, arguments.v)
+            k, v = self._caster.without_unseen(arguments.unseen_keys(), arguments.k, arguments.v)
             arguments = replace(arguments, k=k, v=v)
         self.settings, self.hardware, self._arguments = settings, gpu, arguments
         self._products = Products(self._caster, settings.core_programs(gpu), in_bfloat16)

@@ -1,7 +1,7 @@
 """The effect of a layer that no probe shows, measured by running the model with only that layer quantised."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from glob import escape
 from typing import Any
 
@@ -17,7 +17,16 @@ from .model_runner import ModelRunner
 
 PASSES = 128  # beyond about this many, fewer batches are used
 SAMPLE = 16  # layers that are measured to see how much the flips of choices add
-UNEXPLAINED = 5  # a gap of this many times the sum of the estimates shows that they miss something
+GROUPS = (
+    0.05,
+    0.2,
+    0.4,
+    0.6,
+    0.8,
+)  # shares of the estimates' sum that part the groups, from the least layer up
+UNEXPLAINED = 2  # a group's gap of this many times its estimates shows that they miss something
+SLIGHT = 0.03  # of a candidate's whole gap
+REFINING_BATCHES = 4
 NOISE = 1e-6  # a gap that float32's own sums can give
 
 Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
@@ -49,6 +58,7 @@ class Alone:
         self._runner, self._batches, self._candidates = runner, batches, candidates
         self._uses: dict[str, dict[Use, None]] = {}
         self._first_batch: dict[str, int] = {}
+        self._measured: set[Key] = set()
         for rank in runner.gathered(uses):
             for number, batch_uses in enumerate(rank):
                 for use in batch_uses:
@@ -69,22 +79,37 @@ class Alone:
         wide = dict.fromkeys(inside, RECIPES["fp32"])
         return {escape(name) or "*": chosen for name, chosen in (wide | plan).items()}
 
-    def _together(self, keys: Collection[Key], batches: list[Any]) -> dict[str, float]:
-        """Returns each candidate's effect on the outputs, with all its layers among the keys quantised."""
-        names = dict.fromkeys(name for _, name in keys)
-        plans = {name: self._plan([layer for layer, own in keys if own == name], name) for name in names}
-        plans = {name: plan for name, plan in plans.items() if plan}
-        gaps = _gaps(self._runner, batches, list(plans.values()), False)[:, 0] if plans else []
-        return dict(zip(plans, gaps, strict=True))
+    def _together(self, groups: Iterable[Collection[Key]], batches: list[Any]) -> np.ndarray:
+        """Returns each group's effect on the outputs, with all its layers under its one candidate."""
+        plans = [self._plan([layer for layer, _ in keys], next(iter(keys))[1]) for keys in groups]
+        gaps, is_run = np.zeros(len(plans)), [bool(plan) for plan in plans]
+        if any(is_run):
+            gaps[is_run] = _gaps(self._runner, batches, list(filter(None, plans)), False)[:, 0]
+        return gaps
 
-    def underestimated(self, estimates: pd.Series) -> list[Key]:
-        """Returns the keys of the candidates that do far more harm than their layers' estimates explain.
+    def shortfalls(self, estimates: pd.Series) -> pd.Series:
+        """Returns the factor by which each estimate falls short of a measurement, or 1.
 
-        That happens where some of a layer's paths to the output are detached, and others are not.
+        That happens where a gradient is scaled down or partly detached, or the tokens' errors are alike.
+        Layers are grouped by their estimates, so that a large one cannot hide what a small one lacks.
         """
-        totals, gaps = estimates.groupby("recipe").sum(), self._together(estimates.index, self._batches[:1])
-        short = {name for name, gap in gaps.items() if UNEXPLAINED * totals[name] + NOISE < gap < np.inf}
-        return [key for key in estimates.index if key[1] in short]
+        factors, finite = pd.Series(1.0, estimates.index), estimates[estimates.between(0, np.inf, "neither")]
+        for _, own in finite.groupby("recipe"):
+            total, rising = own.sum(), own[~own.index.isin(self._measured)].sort_values()
+            places = np.searchsorted(np.multiply(GROUPS, total), rising.cumsum())
+            groups = [group for _, group in rising.groupby(places)]
+            gaps = self._together([group.index for group in groups], self._batches[:1])
+            slight = SLIGHT * max(total, gaps[gaps < np.inf].sum()) + NOISE
+            found = zip(groups, gaps, strict=True)
+            groups = [group for group, gap in found if UNEXPLAINED * group.sum() + slight < gap < np.inf]
+            while groups:  # which are halved until each is one layer, or does little harm
+                gaps = self._together([group.index for group in groups], self._batches[:REFINING_BATCHES])
+                found, groups = zip(groups, gaps, strict=True), []
+                for group, gap in found:
+                    factors[group.index] = max(gap / group.sum(), 1)
+                    if len(group) > 1 and gap > group.sum() + slight:
+                        groups += [group.iloc[: len(group) // 2], group.iloc[len(group) // 2 :]]
+        return factors
 
     def measure(self, keys: Collection[Key], gradients: bool) -> dict[Key, np.ndarray]:
         """Returns `_gaps` for each of these layers under its candidate."""
@@ -94,7 +119,9 @@ class Alone:
         needed = {*range(PASSES // len(plans)), *(self._first_batch[layer] for layer, _ in plans)}
         batches = [batch for number, batch in enumerate(self._batches) if number in needed]
         # Unused outputs and adapters that start at zero get no gradient either, and one pass clears them all.
-        if not any(self._together(plans, batches).values()):
+        by_candidate = [[key for key in plans if key[1] == name] for name in self._candidates]
+        self._measured |= plans.keys()
+        if not self._together(filter(None, by_candidate), batches).any():
             return dict.fromkeys(plans, np.array([0, np.nan]))
         return dict(zip(plans, _gaps(self._runner, batches, list(plans.values()), gradients), strict=True))
 

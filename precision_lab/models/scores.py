@@ -457,7 +457,8 @@ def score(
         gradient = effect(scores, "gradient") + effect(scores, "gradient_by_forward")
         estimates = pd.DataFrame({"forward": effect(scores, "forward"), "gradient": gradient})
         correct(alone.with_flips(estimates[~is_missed], detailed))
-    correct(alone.measure(alone.underestimated(effect(scores, "forward")), detailed))
+    by_forward = [column for column in COLUMNS if "forward" in column]
+    scores[by_forward] = scores[by_forward].mul(alone.shortfalls(effect(scores, "forward")), axis=0)
     return scores
 
 

@@ -50,9 +50,7 @@ def _cast_of_cache(given: Any) -> Quantizer:
     """Returns the cast of cached K or V. Refuses a cast that would change tokens already stored."""
     if isinstance(given, Delayed):
         if given != _calibrated(given.scheme):
-            raise ValueError(
-                "A cache cannot change its scale, so it takes no Delayed. Use 'fp8' to calibrate one."
-            )
+            raise ValueError("A cache keeps no history of amaxes, so it takes no Delayed. Use 'fp8'.")
         return given
     scheme = as_scheme(given)
     if isinstance(given, str) and scheme.scale_format:  # NVFP4's second level would span all the tokens

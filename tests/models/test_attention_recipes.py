@@ -341,7 +341,7 @@ def test_a_plan_that_cannot_take_effect_is_refused(plan, settings, message):
     [
         ({"kv_cache": lab.Scheme("e4m3", (16, 16))}, "stores each token once"),
         ({"kv_cache": lab.SCHEMES["nvfp4"]}, "stores each token once"),
-        ({"kv_cache": lab.Delayed()}, "cannot change its scale"),
+        ({"kv_cache": lab.Delayed()}, "takes no Delayed"),
         ({"attention": True}, "Unknown scheme"),
         ({"attention": lab.Attention("fp8", promote_every=128)}, "Name the GPU"),
     ],

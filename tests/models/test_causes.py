@@ -220,6 +220,24 @@ def test_a_layer_that_no_gradient_reaches_has_its_true_share(kind):
     assert lab.search(model, batches, ["bf16", "mxfp4"], 0.5, loss_fn=cross_entropy).plan["0"] == "bf16"
 
 
+@pytest.mark.parametrize("kept", [0.01, 0.1, 0.5])
+@pytest.mark.parametrize("outlier", [1, 4, 10])
+def test_a_layer_whose_gradient_is_scaled_down_has_its_true_share(kept, outlier):
+    class Damped(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            return self[2](self[1](x.detach() * (1 - kept) + x * kept))
+
+    batches = network()[1]
+    model = Damped(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 10))
+    model[0].weight.data[:, 0] = 0
+    for x, _ in batches:
+        x[:, 0] *= outlier
+    causes = lab.compare(model, batches, "mxfp4", cross_entropy).causes.query("recipe == 'mxfp4'")
+    expected = shares_alone(model, batches, "mxfp4", causes.layer.tolist())
+    assert causes.share.tolist() == pytest.approx(expected, abs=0.04)
+
+
 def test_a_mostly_detached_layer_has_its_true_share_in_a_deep_model_with_a_router():
     class Routed(nn.Module):
         def __init__(self):

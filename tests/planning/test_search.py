@@ -253,12 +253,14 @@ def test_a_cache_search_trades_the_caches_memory_and_leaves_linear_layers_alone(
     sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=4)).eval()
-    model.model.layers[2].self_attn.v_proj.weight.data *= 30
+    model.model.layers[2].self_attn.v_proj.weight.data *= 30  # which is not enough to make it the worst
     batches = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (4, 2, 32))]
     cache = lab.recipe("fp32", kv_cache="mxfp4", name="small")
     found = lab.search(model, batches, ["bf16", cache], {"cache_memory": 0.5}, progress=None)
+    sites = [f"model.layers.{i}.self_attn.sdpa" for i in range(4)]
+    worst = lab.compare(model, batches, {site: {site: cache} for site in sites}).summary.kl.idxmax()
     assert {layer: lab.recipe(chosen).name for layer, chosen in found.plan.items()} == {
-        f"model.layers.{i}.self_attn.sdpa": "bf16" if i == 2 else "small" for i in range(4)
+        site: "bf16" if site == worst else "small" for site in sites
     }
     assert found.points.cache_memory[0] == pytest.approx((3 * 4.25 + 16) / 64) and "matmul" not in str(found)
     assert "cache's memory" in lab.explore(found).sentence

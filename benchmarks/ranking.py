@@ -14,7 +14,7 @@ from timing import table
 from transformers.pytorch_utils import Conv1D
 
 import precision_lab as lab
-from precision_lab.studies.ranking import TIE
+from precision_lab.views.tensor.ranking import TIE
 
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": transformers.AutoModelForCausalLM,

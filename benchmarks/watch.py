@@ -13,7 +13,7 @@ from timing import machine, table
 from transformers import AutoModelForCausalLM
 
 import precision_lab as lab
-from precision_lab.watching.log_format import CAST, packed
+from precision_lab.tools.watch.log_format import CAST, packed
 
 CASES = [("HuggingFaceTB/SmolLM2-135M-Instruct", 256), ("distilbert/distilgpt2", 512)]
 EVERY, LONG_RUN = 50, 100_000

@@ -3,42 +3,43 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .backends.gemm import gemm
-from .backends.quantize import quantize
-from .checkpoints.check import check_checkpoint
-from .common.errors import Unsupported
-from .common.files import save_csv
-from .formats import FORMATS, Format, get_format
-from .hardware import GPU, GPUS, TensorCore
-from .loading.load import load
-from .models.emulate import Emulation, emulate
-from .models.plan import load_plan, save_plan
-from .ops.attention.attention import attention
-from .ops.attention.settings import ATTENTIONS, Attention
-from .ops.cast import cast
-from .ops.custom import Custom
-from .ops.default_device import default_device
-from .ops.delayed import Delayed, DelayedScaler
-from .ops.gemm import Gemm
-from .ops.inputs import cast_inputs
-from .ops.quantize import Quantized
-from .ops.scheme import SCHEMES, Scheme, get_scheme
-from .recipes import RECIPES, Notice, Product, Recipe, recipe
-from .toy.train import train
-from .watching.log import Log, read_log
-from .watching.start import watch
+from .core import samples
+from .core.backends.gemm import gemm
+from .core.backends.quantize import quantize
+from .core.common.errors import Unsupported
+from .core.common.files import save_csv
+from .core.formats import FORMATS, Format, get_format
+from .core.hardware import GPU, GPUS, TensorCore
+from .core.ops.attention.attention import attention
+from .core.ops.attention.settings import ATTENTIONS, Attention
+from .core.ops.casts.cast import cast
+from .core.ops.casts.custom import Custom
+from .core.ops.casts.delayed import Delayed, DelayedScaler
+from .core.ops.casts.inputs import cast_inputs
+from .core.ops.casts.quantize import Quantized
+from .core.ops.casts.scheme import SCHEMES, Scheme, get_scheme
+from .core.ops.default_device import default_device
+from .core.ops.products.gemm import Gemm
+from .core.recipes import RECIPES, Notice, Product, Recipe, recipe
+from .models.emulation.emulate import Emulation, emulate
+from .models.emulation.plan import load_plan, save_plan
+from .tools.checkpoints.loading.load import load
+from .tools.checkpoints.scales.check import check_checkpoint
+from .tools.train.train import train
+from .tools.watch.log import Log, read_log
+from .tools.watch.start import watch
 
 if TYPE_CHECKING:
-    from . import figures, samples, studies
-    from .auditing.accuracy import assert_accurate
-    from .auditing.audit import audit
-    from .models.compare import compare
-    from .planning.search import search
-    from .porting.export import export
-    from .porting.importing import import_recipe
-    from .watching.callback import WatchCallback as WatchCallback
-    from .widgets.explore import explore
-    from .widgets.lesson_widgets import interact, number_line, training
+    from .tools.audit.accuracy import assert_accurate
+    from .tools.audit.audit import audit
+    from .tools.compare.compare import compare
+    from .tools.export.export import export
+    from .tools.export.importing import import_recipe
+    from .tools.search.search import search
+    from .tools.watch.callback import WatchCallback as WatchCallback
+    from .views import figures, studies
+    from .views.explore import explore
+    from .views.lesson_widgets import interact, number_line, training
 
 __all__ = [
     "ATTENTIONS",
@@ -97,17 +98,17 @@ __all__ = [
 
 
 _LAZY = {
-    "WatchCallback": ".watching.callback",  # not in __all__, since it needs transformers
-    "assert_accurate": ".auditing.accuracy",
-    "audit": ".auditing.audit",
-    "compare": ".models.compare",
-    "explore": ".widgets.explore",
-    "export": ".porting.export",
-    "import_recipe": ".porting.importing",
-    "interact": ".widgets.lesson_widgets",
-    "number_line": ".widgets.lesson_widgets",
-    "search": ".planning.search",
-    "training": ".widgets.lesson_widgets",
+    "WatchCallback": ".tools.watch.callback",  # not in __all__, since it needs transformers
+    "assert_accurate": ".tools.audit.accuracy",
+    "audit": ".tools.audit.audit",
+    "compare": ".tools.compare.compare",
+    "explore": ".views.explore",
+    "export": ".tools.export.export",
+    "import_recipe": ".tools.export.importing",
+    "interact": ".views.lesson_widgets",
+    "number_line": ".views.lesson_widgets",
+    "search": ".tools.search.search",
+    "training": ".views.lesson_widgets",
 }
 
 
@@ -115,6 +116,6 @@ def __getattr__(name: str) -> Any:
     """Returns a name of an upper layer, imported only now so that the ops need no plotly or Jupyter."""
     if home := _LAZY.get(name):
         return getattr(import_module(home, __name__), name)
-    if name in ("figures", "samples", "studies"):
-        return import_module(f".{name}", __name__)
+    if name in ("figures", "studies"):
+        return import_module(f".views.{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,7 +27,7 @@ def tokens_of(text: str, count: int) -> torch.Tensor:
 def save(name: str, tensors: dict[str, torch.Tensor]) -> None:
     """NumPy has no bfloat16, so the file holds its bits."""
     bits = {k: v.detach().bfloat16().view(torch.int16).numpy() for k, v in tensors.items()}
-    np.savez_compressed(ROOT / "precision_lab" / "data" / name, **bits)
+    np.savez_compressed(ROOT / "precision_lab" / "core" / "data" / name, **bits)
 
 
 def capture_training_step(model: Any) -> None:

@@ -14,7 +14,7 @@ import torch
 from harness.browser import CHROMIUM
 from stand_ins.triton_interpreter import prepare_interpreter
 
-from precision_lab import kernels
+from precision_lab.core import kernels
 
 REFERENCE = Path(__file__).parents[2] / "shared" / "reference"
 HAS_GPU = torch.cuda.is_available()
@@ -117,7 +117,7 @@ def device(request, monkeypatch):
 @pytest.fixture
 def short_contexts(monkeypatch):
     """Makes the explorer's Attention tab quick."""
-    from precision_lab.widgets import attention
+    from precision_lab.views.attention import widget as attention
 
     monkeypatch.setattr(attention, "CONTEXTS", (1024,))
     monkeypatch.setattr(attention, "FIRST_CONTEXT", 1024)

@@ -1,43 +1,64 @@
-"""Imports run one way, in the order of the table in docs/architecture.md."""
+"""Imports run one way, as docs/architecture.md describes."""
 
 import ast
-import re
 from pathlib import Path
 
 import pytest
 
+import precision_lab as lab
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "precision_lab"
-TABLE = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("\n## ")[0]
-LAYERS = [
-    name for row in re.findall(r"^\| (`.*?`) \|", TABLE, re.MULTILINE) for name in re.findall(r"\w+", row)
-]
+ROOMS = ["core", "models", "tools", "views", "workshop", "cli"]
+PARTS = {
+    "core": ["common", "formats", "hardware", "kernels", "ops", "backends", "recipes", "samples"],
+}
 NOTEBOOK_LIBRARIES = {"plotly", "ipywidgets", "anywidget", "IPython", "nbformat", "nbclient", "traitlets"}
 
 
 def imports(path):
-    """The dotted names that a file imports, made absolute."""
+    """The names that a file imports, each as the parts of its absolute, dotted name."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = path.relative_to(ROOT).parts[: -node.level] if node.level else ()
-            yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
+            module = node.module.split(".") if node.module else ()
+            yield from ((*base, *module, alias.name) for alias in node.names)
 
 
-def test_the_table_lists_every_layer():
-    assert sorted(LAYERS) == sorted(
-        p.stem
-        for p in PACKAGE.iterdir()
-        if (p.suffix == ".py" and p.name[0] != "_") or (p / "__init__.py").exists()
-    )
+FILES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: list(imports(path))
+    for room in ROOMS
+    for path in (PACKAGE / room).rglob("*.py")
+}
+OWN = [(file, name[1:]) for file, names in FILES.items() for name in names if name[0] == "precision_lab"]
+OWN = [(file, name) for file, name in OWN if name]  # the workshop also uses the library as a learner does
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_those_before_it(layer):
-    files = list((PACKAGE / layer).rglob("*.py")) or [PACKAGE / f"{layer}.py"]
-    names = {name for path in files for name in imports(path)}
-    own = {name.split(".")[1] for name in names if name.startswith("precision_lab.")}
-    assert own <= set(LAYERS[: LAYERS.index(layer) + 1])
-    if LAYERS.index(layer) < LAYERS.index("figures"):
-        assert not NOTEBOOK_LIBRARIES & {name.split(".")[0] for name in names}
+def test_the_package_has_only_these_rooms():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(ROOMS)
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__"}
+
+
+def test_a_room_imports_only_those_before_it():
+    upward = {(file, name[:2]) for file, name in OWN if ROOMS.index(name[0]) > ROOMS.index(file[0])}
+    assert {(file[:2], name) for file, name in upward} == {(("tools", "audit"), ("views", "figures"))}
+
+
+@pytest.mark.parametrize("room", PARTS)
+def test_a_part_imports_only_those_before_it(room):
+    order = PARTS[room].index
+    inside = [(file, name) for file, name in OWN if file[0] == name[0] == room]
+    assert not [(file, name) for file, name in inside if order(name[1]) > order(file[1])]
+
+
+def test_a_tool_reaches_another_only_through_a_public_name():
+    between = [(file, name) for file, name in OWN if file[0] == name[0] == "tools" and file[1] != name[1]]
+    assert not [(file, name) for file, name in between if name[-1] not in lab.__all__]
+
+
+def test_only_the_views_and_those_after_them_need_a_notebook():
+    below = [file for file in FILES if ROOMS.index(file[0]) < ROOMS.index("views")]
+    users = {file[:2] for file in below for name in FILES[file] if name[0] in NOTEBOOK_LIBRARIES}
+    assert users == {("tools", "audit")}  # whose report imports them only when it is drawn

@@ -9,7 +9,7 @@ from stand_ins.pretend_gpu import pretend_gpu
 from torch import nn
 
 import precision_lab as lab
-from precision_lab.toy.model import TinyTransformer, tokens
+from precision_lab.tools.train.model import TinyTransformer, tokens
 
 
 @pytest.fixture(autouse=True)

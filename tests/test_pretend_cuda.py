@@ -49,7 +49,7 @@ def test_an_op_leaves_the_cpus_result_on_the_gpu(op):
 )
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[0].T.bfloat16()])
 def test_a_large_tensor_is_quantised_as_an_operand_is(scheme, view, monkeypatch):
-    monkeypatch.setattr("precision_lab.kernels.calls.LARGE", 100)
+    monkeypatch.setattr("precision_lab.core.kernels.calls.LARGE", 100)
     x, seed = view(torch.randn(2, 40, 72)), None if isinstance(scheme, str) else 3
     expected = lab.quantize(x, scheme, seed)
     with pretend_gpu(), mock.patch.object(operand_kernels, "cast", wraps=operand_kernels.cast) as cast:

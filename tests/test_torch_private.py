@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from precision_lab.common import torch_private as private
+from precision_lab.core.common import torch_private as private
 
 aten = torch.ops.aten
 
@@ -27,12 +27,12 @@ class Functions(TorchFunctionMode):
 
 
 def test_no_other_module_makes_a_private_call():
-    package = Path(private.__file__).parents[1]
+    package = Path(private.__file__).parents[2]
     # The others name torch's functions only in text: in a pickle, and in exported code.
     paths = [
         p
         for p in package.rglob("*.py")
-        if not {p.stem, p.parent.name} & {"torch_private", "torch_file", "porting"}
+        if not {p.stem, p.parent.name} & {"torch_private", "torch_file", "export"}
     ]
     calls = {
         call for p in paths for call in re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", p.read_text("utf-8"))

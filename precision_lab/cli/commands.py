@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..common.errors import error_text
-from ..ops.default_device import choose_device, require_device
+from precision_lab.core.common.errors import error_text
+from precision_lab.core.ops.default_device import choose_device, require_device
 from . import checkpoint, notebooks, train, verify
 
 

@@ -11,7 +11,7 @@ from html import unescape
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import require_integer
+from precision_lab.core.common.errors import require_integer
 
 
 def _server_arguments(options: argparse.Namespace) -> list[str]:
@@ -23,7 +23,7 @@ def _server_arguments(options: argparse.Namespace) -> list[str]:
 
 
 def lab(options: argparse.Namespace) -> int:
-    from ..workshop import notebooks
+    from precision_lab.workshop import notebooks
 
     for path in notebooks.copy_to(options.folder):
         print(f"Kept your own {path}. Move it away to get this release's.", flush=True)
@@ -55,12 +55,12 @@ def _path_code(path: Path) -> str:
 
 
 def explore(options: argparse.Namespace) -> int:
-    from ..loading.load import load
-    from ..studies.quantized_file import FileComparison
-    from ..watching.log import Log
-    from ..widgets.log_follower import is_log
-    from ..widgets.sources import user_sources
-    from ..workshop import notebooks
+    from precision_lab.tools.checkpoints.loading.load import load
+    from precision_lab.tools.watch.log import Log
+    from precision_lab.views.quantized_file.numbers import FileComparison
+    from precision_lab.views.sources.sources import user_sources
+    from precision_lab.views.watch.log_follower import is_log
+    from precision_lab.workshop import notebooks
     from .page_server import serve_pages
 
     # A mistake is reported here, not in a browser.
@@ -81,8 +81,8 @@ def explore(options: argparse.Namespace) -> int:
 
 
 def serve(options: argparse.Namespace) -> int:
-    from ..workshop import notebooks
-    from ..workshop.page_content import as_page
+    from precision_lab.workshop import notebooks
+    from precision_lab.workshop.page_content import as_page
     from .page_server import serve_pages
 
     pages = {path.name: as_page(notebooks.read(path), "served") for path in notebooks.lessons()}
@@ -94,7 +94,7 @@ def serve(options: argparse.Namespace) -> int:
 
 
 def html(options: argparse.Namespace) -> int:
-    from ..workshop import notebooks, pages
+    from precision_lab.workshop import notebooks, pages
 
     for path in pages.write_pages([*notebooks.lessons(), notebooks.FOLDER / "audit.ipynb"], options.folder):
         print(path, flush=True)
@@ -103,7 +103,7 @@ def html(options: argparse.Namespace) -> int:
 
 def _first_problem(path: Path) -> str:
     """Returns the error that running the lesson raises or that its widgets show, or "" if there is none."""
-    from ..workshop import notebooks
+    from precision_lab.workshop import notebooks
 
     try:
         states = notebooks.widget_states(notebooks.execute(path))
@@ -115,7 +115,7 @@ def _first_problem(path: Path) -> str:
 
 
 def check(_: argparse.Namespace) -> int:
-    from ..workshop import notebooks
+    from precision_lab.workshop import notebooks
 
     status = 0
     for path in notebooks.lessons():

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..common.errors import require_integer
-from ..formats import FORMATS
-from ..recipes import DTYPES, RECIPES, Notice, Recipe, recipe
-from ..toy.train import STEPS, train_steps
-from ..toy.updates import LEARNING_RATE, Updates
-from ..watching.worst import worst_path
+from precision_lab.core.common.errors import require_integer
+from precision_lab.core.formats import FORMATS
+from precision_lab.core.recipes import DTYPES, RECIPES, Notice, Recipe, recipe
+from precision_lab.tools.train.train import STEPS, train_steps
+from precision_lab.tools.train.updates import LEARNING_RATE, Updates
+from precision_lab.tools.watch.worst import worst_path
 
 
 def add_command(commands: Any) -> argparse.ArgumentParser:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..common.display import aligned
-from ..common.files import save_text
-from ..verify.report import VerifyReport
-from ..verify.verify import REPORT_VERSION, verify
+from precision_lab.core.common.display import aligned
+from precision_lab.core.common.files import save_text
+from precision_lab.tools.verify.report import VerifyReport
+from precision_lab.tools.verify.verify import REPORT_VERSION, verify
 
 
 def _percent_rounded_down(equal_bits: float) -> str:

@@ -1,1 +1,1 @@
-"""A recipe applied to a whole model: `emulate`, `compare` and plans."""
+"""What every tool needs of a user's model: its products, a recipe applied to them, and the effect."""

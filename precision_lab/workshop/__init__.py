@@ -1,6 +1,6 @@
 """What the lessons use beside the library: questions, checks, and the code that they examine."""
 
-from ..common.display import counted, number, percent
+from precision_lab.core.common.display import counted, number, percent
 from . import exercises  # noqa: F401 (it fills the table that `check` reads)
 from .cards import Check
 from .checking import check

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 
-from ..common.display import html_block
+from precision_lab.core.common.display import html_block
 
 ASKED, RIGHT, WRONG = "#2A85C2", "#009E73", "#D55E00"
 LONGEST_MESSAGE = 240

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..common.display import shape_text
-from ..common.errors import require_choice
+from precision_lab.core.common.display import shape_text
+from precision_lab.core.common.errors import require_choice
 from .cards import Check, explained, learners_line
 
 Judge = Callable[[Any], str]  # it returns what it measured, or raises NotYet

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from ..backends import gemm
-from ..common.display import percent
-from ..formats import Format
-from ..hardware import GPU, GPUS
-from ..ops.attention import attention as attention_op
-from ..ops.attention.arguments import AttentionArguments
-from ..ops.attention.settings import Attention
-from ..ops.contraction import Contraction
+from precision_lab.core.backends import gemm
+from precision_lab.core.common.display import percent
+from precision_lab.core.formats import Format
+from precision_lab.core.hardware import GPU, GPUS
+from precision_lab.core.ops.attention import attention as attention_op
+from precision_lab.core.ops.attention.arguments import AttentionArguments
+from precision_lab.core.ops.attention.settings import Attention
+from precision_lab.core.ops.products.contraction import Contraction
 from .checking import NotYet
 
 

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from .. import samples, studies
-from ..backends.quantize import quantize
-from ..common.display import counted, dtype_name, number, percent
-from ..formats import BF16, E4M3, FormatLike, get_format
-from ..ops.cast import cast
-from ..ops.default_device import default_device
-from ..ops.delayed import DelayedScaler
-from ..ops.quantize import Quantized
-from ..ops.scheme import SchemeLike, get_scheme
+from precision_lab.core import samples
+from precision_lab.core.backends.quantize import quantize
+from precision_lab.core.common.display import counted, dtype_name, number, percent
+from precision_lab.core.formats import BF16, E4M3, FormatLike, get_format
+from precision_lab.core.ops.casts.cast import cast
+from precision_lab.core.ops.casts.delayed import DelayedScaler
+from precision_lab.core.ops.casts.quantize import Quantized
+from precision_lab.core.ops.casts.scheme import SchemeLike, get_scheme
+from precision_lab.core.ops.default_device import default_device
+from precision_lab.views import studies
 from . import specimens
 from .checking import NotYet, exercise, require_tensor, wrong_type
 from .cores import require_h100_fp8, watched_work

@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 from torch.nn.functional import normalize
 
-from .. import kernels
-from ..common.display import percent
+from precision_lab.core import kernels
+from precision_lab.core.common.display import percent
 from .checking import NotYet, exercise, require_tensor
 from .cores import require_h100_fp8, watched_work
 from .specimens import seeded

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from IPython.display import HTML
 
-from ..auditing.audit import audit
-from ..auditing.findings import KINDS
-from ..common.display import dtype_name, number, percent, shape_text
-from ..common.errors import require_choice
-from ..widgets.lesson_widgets import interact
-from ..widgets.view import View
+from precision_lab.core.common.display import dtype_name, number, percent, shape_text
+from precision_lab.core.common.errors import require_choice
+from precision_lab.tools.audit.audit import audit
+from precision_lab.tools.audit.findings import KINDS
+from precision_lab.views.lesson_widgets import interact
+from precision_lab.views.shared.view import View
 from . import session
 from .cards import RIGHT, WRONG, Check, card, folded
 from .checking import EXERCISES, NotYet, check, failed, require_tensor

@@ -10,7 +10,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 
-from ..common.files import save_text
+from precision_lab.core.common.files import save_text
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package, and a clone beside it.

@@ -28,7 +28,7 @@ REWORDED_WHEN_STATIC = {
     "small for fp16.": "Store each number in each format, and watch its bits.",
 }
 # A progress bar would stay in the finished page.
-_SETUP = "from precision_lab.common import progress\n\nprogress.QUIET_SECONDS = float('inf')"
+_SETUP = "from precision_lab.core.common import progress\n\nprogress.QUIET_SECONDS = float('inf')"
 _STATIC_SETUP = "from precision_lab.workshop import static_widgets\n\nstatic_widgets.replace_live_widgets()"
 
 

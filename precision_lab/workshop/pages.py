@@ -9,7 +9,7 @@ from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 from pygments.formatters import HtmlFormatter
 
-from ..common.files import save_text
+from precision_lab.core.common.files import save_text
 from .notebooks import read, relink, run
 from .page_content import as_page
 from .static_widgets import stored_states

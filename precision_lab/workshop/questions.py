@@ -2,7 +2,7 @@
 
 from IPython.display import HTML
 
-from ..common.errors import require_choice
+from precision_lab.core.common.errors import require_choice
 from .cards import question_card
 
 QUESTIONS = {

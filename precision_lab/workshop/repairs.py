@@ -7,8 +7,7 @@ import torch
 from IPython.display import HTML
 
 import precision_lab as lab
-
-from ..common.errors import require_choice
+from precision_lab.core.common.errors import require_choice
 from .cards import ASKED, Check, card, code_block, folded
 from .checking import check
 

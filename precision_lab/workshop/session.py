@@ -8,7 +8,7 @@ import torch
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from ..ops.default_device import default_device
+from precision_lab.core.ops.default_device import default_device
 from .cards import WRONG, card, code_block, explained, folded, learners_line
 
 DEVICE = str(default_device())

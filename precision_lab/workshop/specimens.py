@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..common.display import dtype_name
-from ..common.errors import require_choice
-from ..ops.inputs import cast_inputs
-from ..recipes import recipe
+from precision_lab.core.common.display import dtype_name
+from precision_lab.core.common.errors import require_choice
+from precision_lab.core.ops.casts.inputs import cast_inputs
+from precision_lab.core.recipes import recipe
 from .cards import gist
 
 POLICIES = "none", "FSDP1", "FSDP2", "autocast", "selective"

@@ -9,8 +9,8 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from ..widgets.function import FunctionView, option_label
-from ..widgets.number_line import NumberLine
+from precision_lab.views.function import FunctionView, option_label
+from precision_lab.views.number_line.widget import NumberLine
 
 LessonView = NumberLine | FunctionView
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from precision_lab import cli
-from precision_lab.verify import elements
+from precision_lab.tools.verify import elements
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import precision_lab as lab
-from precision_lab.common.trees import tensors_in
-from precision_lab.models.widening import stored
+from precision_lab.core.common.trees import tensors_in
+from precision_lab.models.tracing.widening import stored
 
 # The width, the MLP's width, the blocks, and whether the head is tied.
 LLAMAS = {"1B": (2048, 8192, 16, True), "8B": (4096, 14336, 32, False)}

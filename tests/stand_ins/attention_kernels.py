@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch.backends import cuda
 
-from precision_lab.backends.torch_cuda import attention
+from precision_lab.core.backends.torch_cuda import attention
 
 ENABLED = {
     "flash": cuda.flash_sdp_enabled,

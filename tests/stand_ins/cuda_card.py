@@ -17,9 +17,9 @@ from torch.nn.functional import ScalingType, SwizzleType
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from precision_lab.backends import device
-from precision_lab.kernels import drivers
-from precision_lab.ops import fp32
+from precision_lab.core.backends import device
+from precision_lab.core.kernels import drivers
+from precision_lab.core.ops.products import fp32
 
 aten, FLAGS = torch.ops.aten, torch.backends.cuda.matmul
 E4M3, E5M2, FP4, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from precision_lab.kernels import arithmetic, jobs
-from precision_lab.kernels.cpu.quantize import quantize
-from precision_lab.kernels.layout import BlockScales, Layout
+from precision_lab.core.kernels import jobs
+from precision_lab.core.kernels.cpu.quantize import quantize
+from precision_lab.core.kernels.layout import BlockScales, Layout
+from precision_lab.core.kernels.maths import arithmetic
 
 
 def _token_ranges(ends):

@@ -18,9 +18,11 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from precision_lab import auditing, kernels, widgets, workshop  # noqa: F401 (so do these)
-from precision_lab.common import torch_private
-from precision_lab.ops import default_device
+from precision_lab import workshop
+from precision_lab.core import kernels
+from precision_lab.core.common import torch_private
+from precision_lab.core.ops import default_device
+
 
 aten, Tensor, CPU = torch.ops.aten, torch._C.TensorBase, torch.device("cpu")
 ANYWHERE = "anywhere"  # made inside one of torch's own ops, which follows its inputs

@@ -14,7 +14,7 @@ from workshop.lesson_cells import LESSONS, run_cell, sources
 
 import precision_lab as lab
 from precision_lab import workshop
-from precision_lab.widgets.view import View
+from precision_lab.views.shared.view import View
 from precision_lab.workshop.mysteries import MYSTERIES
 from precision_lab.workshop.questions import QUESTIONS
 

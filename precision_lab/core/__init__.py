@@ -1,0 +1,1 @@
+"""The small library, complete in itself: formats, hardware, kernels, ops, backends and recipes."""

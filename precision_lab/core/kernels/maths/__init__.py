@@ -1,0 +1,1 @@
+"""The arithmetic, written once over a dozen primitives."""

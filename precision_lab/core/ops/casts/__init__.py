@@ -1,0 +1,1 @@
+"""Rounding one tensor, with or without scales."""

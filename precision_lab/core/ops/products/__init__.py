@@ -1,0 +1,1 @@
+"""Multiplying two matrices, with a chosen precision at each stage."""

@@ -1,9 +1,0 @@
-"""The arithmetic, compiled by Triton over its blocks."""
-
-import triton
-import triton.language as tl
-
-from ..bind import bind
-from . import primitives
-
-arithmetic = bind(primitives, triton.jit, tl.constexpr)

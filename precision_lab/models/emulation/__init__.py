@@ -1,0 +1,1 @@
+"""Applies a recipe to the products that tracing finds."""

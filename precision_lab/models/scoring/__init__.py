@@ -1,0 +1,1 @@
+"""Turns a product's error into its effect on the model."""

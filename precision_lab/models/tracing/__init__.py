@@ -1,0 +1,1 @@
+"""Finds a model's matrix products as they run."""

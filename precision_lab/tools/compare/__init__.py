@@ -1,0 +1,1 @@
+"""`compare`: how far each recipe moves a model, and which layers cause that."""

@@ -1,0 +1,1 @@
+"""One folder for each topic, with its numbers, figure, sentences and widget."""

@@ -1,0 +1,1 @@
+"""How attention's error grows with its context."""

@@ -1,0 +1,1 @@
+"""Delayed scaling over steps."""

@@ -1,0 +1,1 @@
+"""Where a matrix product's error comes from."""

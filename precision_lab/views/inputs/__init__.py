@@ -1,0 +1,1 @@
+"""What casting a module's inputs does further on."""

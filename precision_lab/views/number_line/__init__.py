@@ -1,0 +1,1 @@
+"""One number in one format."""

@@ -1,0 +1,1 @@
+"""A quantised file against its original."""

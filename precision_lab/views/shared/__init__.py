@@ -1,0 +1,1 @@
+"""The style, the plot and the frame that all topics use."""

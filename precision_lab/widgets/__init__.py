@@ -1,1 +1,0 @@
-"""Controls wired to studies and figures."""

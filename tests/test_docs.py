@@ -18,7 +18,7 @@ WITH_EXAMPLES = [
 ]
 PAGES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.slow] if path.stem != "README" else [])
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
     if "```python" in path.read_text("utf-8")
 ]
 EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)  # and the output under it
@@ -53,7 +53,7 @@ def test_a_page_s_examples_run_and_a_tutorial_prints_what_it_shows(path, monkeyp
     for code, shown in EXAMPLE.findall(path.read_text("utf-8")):
         exec(code, names)
         printed = capsys.readouterr().out
-        if shown and path.stem.startswith(("README", "tutorial")):
+        if shown and (path.stem == "README" or path.parent.name == "tutorials"):
             assert_reads_the_same(printed, shown)
     assert "lab" in names
 
@@ -80,14 +80,14 @@ def test_binder_installs_what_environment_yml_does():
 
 
 def test_the_reference_has_every_public_name():
-    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/api.md").read_text("utf-8")
     assert [
         name for name in lab.__all__ if not re.search(rf"`{name}\b", page) or not hasattr(lab, name)
     ] == []
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb"):
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md"), *ROOT.glob("notebooks/*.ipynb"):
         for target, anchor in re.findall(r"\]\((?!http)([\w./]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), (page.name, target)
             if anchor:

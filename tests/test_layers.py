@@ -1,4 +1,4 @@
-"""Imports run one way, as docs/architecture.md describes."""
+"""Imports run one way, as docs/reference/architecture.md describes."""
 
 import ast
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""How stand-in cards add. It follows docs/hardware.md, and shares no code with the library."""
+"""How stand-in cards add. It follows docs/reference/hardware.md, and shares no code with the library."""
 
 from dataclasses import dataclass, field
 

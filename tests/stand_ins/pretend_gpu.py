@@ -23,7 +23,6 @@ from precision_lab.core import kernels
 from precision_lab.core.common import torch_private
 from precision_lab.core.ops import default_device
 
-
 aten, Tensor, CPU = torch.ops.aten, torch._C.TensorBase, torch.device("cpu")
 ANYWHERE = "anywhere"  # made inside one of torch's own ops, which follows its inputs
 FACTORIES = (

@@ -226,7 +226,7 @@ CLAIMS = {
     10: {
         "91 13 89": lambda: re.search(  # the report's scores, which nothing here can measure
             r"from 91% to 13%.*back to 89%",
-            (Path(__file__).parents[2] / "docs" / "attention.md").read_text("utf-8"),
+            (Path(__file__).parents[2] / "docs/guides/attention.md").read_text("utf-8"),
             re.DOTALL,
         ),
         "13": lambda: fraction_bits("h100") == 13,

@@ -1,4 +1,4 @@
-"""What a glob matches and which of several wins, against answers worked out from docs/models.md."""
+"""What a glob matches and which of several wins, against answers worked out from docs/guides/models.md."""
 
 import itertools
 

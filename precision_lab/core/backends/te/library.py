@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.errors import Unsupported
 
-INSTALL = "In a clone, `python run.py --te` installs it. docs/reference/backends.md has the steps for another environment"
+INSTALL = "In a clone, `python run.py --te` installs it. docs/reference/backends.md has other ways"
 OLD_CUBLAS = (
     "It needs cuBLAS 13.2, and torch came with an older one. Run "
     "`pip install --no-deps 'nvidia-cublas==13.2.*'`, or `python run.py --te` in a clone, and restart Python"

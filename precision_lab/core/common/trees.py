@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -94,6 +94,13 @@ def all_tensors(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
     return [x for child in (_children(tree) or {}).values() for x in all_tensors(child)]
+
+
+def joined_on(device: torch.device, parts: Sequence[Any]) -> torch.Tensor:
+    """Returns tensors or arrays concatenated on this device. Those that share a GPU take one transfer."""
+    tensors = [x if type(x) is torch.Tensor else torch.from_numpy(x) for x in parts]
+    first = tensors[0].device
+    return torch.cat([x if x.device == first else x.to(first) for x in tensors]).to(device)
 
 
 # A tracer calls the next two for every op, whose arguments nest only in lists and tuples.

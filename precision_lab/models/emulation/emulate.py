@@ -21,13 +21,14 @@ from precision_lab.core.ops.attention.settings import WHY_P_CLIPS
 from precision_lab.core.ops.casts.cast import rounded
 from precision_lab.core.ops.casts.inputs import cast_inputs
 from precision_lab.core.recipes import Recipe
-from ..tracing.attention.call import Attending, RecordedCall
+from ..tracing.attention.attending import Attending
 from ..tracing.coverage import Coverage
 from ..tracing.layers import MOST_REMEMBERED, Layers, is_attention
 from ..tracing.lowering.lowered import Lowered, SitePart
 from ..tracing.origins import Origin
 from ..tracing.shards import stream_of
 from ..tracing.tracer import Tracer
+from .attention_call import RecordedCall
 from .plan import Plan, PlanLike
 from .product import Call, EachExpert, RecipeProduct, apply_recipe_product
 from .recipe_plan import RecipePlan

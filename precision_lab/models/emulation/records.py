@@ -4,13 +4,14 @@ Kernels add them up in rows on their own device, which become records only when 
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from precision_lab.core.common.trees import joined_on
 from precision_lab.core.kernels import Totals
 from precision_lab.core.kernels.jobs import AMAX, SCALE, TOTALS
 from precision_lab.core.kernels.zeros import Zeros
@@ -52,13 +53,6 @@ class CastSize(NamedTuple):
         divisor = 0 if scheme.row_scaled or scheme.tensor_scale else scheme.amax_divisor
         run = scheme.hadamard_size or 1
         return cls(tokens, values, values_per_token, divisor, scheme.tensor_scale or 1, run)
-
-
-def joined_on(device: torch.device, parts: Sequence[Any]) -> torch.Tensor:
-    """Returns tensors or arrays concatenated on this device. Those that share a GPU take one transfer."""
-    tensors = [x if type(x) is torch.Tensor else torch.from_numpy(x) for x in parts]
-    first = tensors[0].device
-    return torch.cat([x if x.device == first else x.to(first) for x in tensors]).to(device)
 
 
 def taken_from(waiting: list[Any]) -> list[Any]:

@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 
 from precision_lab.core.common import torch_private
+from precision_lab.core.common.trees import joined_on
 from precision_lab.core.kernels.jobs import AMAX, TOTALS
 from precision_lab.core.ops.attention.settings import BACKWARD
 from precision_lab.core.ops.casts.delayed import Delayed, DelayedScaler, advanced, has_history
 from ..tracing.layers import MOST_REMEMBERED
 from ..tracing.shards import gathered
-from .records import joined_on, taken_from
+from .records import taken_from
 
 UNREAD_LIMIT = 1 << 14  # casts whose amaxes may wait. Evaluation ends no step, so they would pile up.
 GRADIENTS = "dy", *BACKWARD

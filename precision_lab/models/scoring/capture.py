@@ -12,7 +12,8 @@ from torch.autograd.graph import GradientEdge
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.recipes import RECIPES, Recipe
-from ..tracing.attention.call import Attending, AttentionCall
+from ..emulation.attention_call import AttentionCall
+from ..tracing.attention.attending import Attending
 from ..tracing.coverage import Coverage
 from ..tracing.layers import Layers
 from ..tracing.lowering.lowered import Lowered

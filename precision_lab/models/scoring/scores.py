@@ -19,11 +19,12 @@ from precision_lab.core.backends.dispatch import contract
 from precision_lab.core.kernels.mps import float64_device, in_float64
 from precision_lab.core.ops.products.fp32 import fp32_matmul
 from precision_lab.core.recipes import OPERANDS, RECIPES, Recipe
+from ..emulation.attention_call import AttentionCall
 from ..emulation.recipe_plan import RecipePlan
 from ..emulation.run import Run
 from ..emulation.scalers import Scalers
 from ..emulation.site_call import SiteCall
-from ..tracing.attention.call import Attending, AttentionCall
+from ..tracing.attention.attending import Attending
 from ..tracing.layers import Layers
 from ..tracing.shards import local_values
 from ..tracing.widening import as_float32

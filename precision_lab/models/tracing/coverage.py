@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from precision_lab.core.common.display import percent
-from ..emulation.records import joined_on
+from precision_lab.core.common.trees import joined_on
 
 if TYPE_CHECKING:
     import pandas

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from precision_lab.core.common.torch_private import version_of
+from precision_lab.core.common.trees import joined_on
 from precision_lab.core.kernels import Totals
 from precision_lab.core.kernels.jobs import SCALE
 from precision_lab.core.kernels.mps import float64_device, in_float64
@@ -23,7 +24,7 @@ from precision_lab.core.ops.casts.quantizer import Quantizer
 from precision_lab.core.ops.casts.stats import QuantizeStats
 from precision_lab.core.recipes import Recipe
 from precision_lab.models.emulation.plan import Plan
-from precision_lab.models.emulation.records import CastRecord, CastSize, Records, joined_on, merged, row_of
+from precision_lab.models.emulation.records import CastRecord, CastSize, Records, merged, row_of
 from precision_lab.models.emulation.scalers import CPU, Scalers
 from precision_lab.models.tracing.layers import Layers
 from . import reductions

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from precision_lab.core.common import torch_private
-from precision_lab.models.emulation.records import joined_on
+from precision_lab.core.common.trees import joined_on
 from precision_lab.models.tracing.shards import holds_values, local_values
 
 

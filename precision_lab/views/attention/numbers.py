@@ -22,7 +22,7 @@ from precision_lab.core.ops.casts.quantizer import Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.ops.casts.stats import norm, relative
 from precision_lab.core.recipes import Recipe, recipe
-from precision_lab.models.tracing.attention.call import UNQUANTISED, AttentionCall
+from precision_lab.models.emulation.attention_call import UNQUANTISED, AttentionCall
 
 QUERIES, SHORTEST = 16, 32
 # In the order in which they take effect.

@@ -11,7 +11,7 @@ from ..layers import ATTENTION, joined
 from ..lowering.table import FUSED_ATTENTION, ProductOp
 from ..recomputation import Recomputations
 from ..shards import holds_values, is_sharded
-from .call import Attending
+from .attending import Attending
 from .fused import fused_attention
 from .hand_written import hand_written_attention
 from .tapes import Taped, Tapes

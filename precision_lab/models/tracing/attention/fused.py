@@ -10,14 +10,14 @@ from precision_lab.core.ops.attention.arguments import AttentionArguments, as_ar
 from precision_lab.core.ops.attention.passes import AttentionPass
 from precision_lab.core.ops.casts.cast import is_causal_bias
 from ..lowering.lowered import as_autocast_would, have_one_dtype
-from .call import Attending, AttentionCall
+from .attending import Attending, CallCaster
 
 
 class _FusedAttention(torch.autograd.Function):
     """Attention that saves no probabilities, and computes them again in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, call: AttentionCall, arguments: AttentionArguments, *tensors: Any) -> torch.Tensor:
+    def forward(ctx: Any, call: CallCaster, arguments: AttentionArguments, *tensors: Any) -> torch.Tensor:
         ctx.call, ctx.arguments = call, _with_tensors(arguments, [None] * len(tensors))
         arguments = _with_tensors(arguments, tensors)
         stored = call.inputs(arguments.q, arguments.k, arguments.v)
@@ -76,7 +76,7 @@ def fused_attention(
         kept = functional.dropout(q.new_ones(arguments.scores_shape), dropout_p) != 0
         arguments = replace(arguments, dropout=kept, kept_share=1 - dropout_p)
 
-    def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def compute(call: CallCaster, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         if call.drops_unseen_keys:
             k, v = call.without_unseen(arguments.unseen_keys(), k, v)
         return _FusedAttention.apply(call, arguments, q, k, v, arguments.mask, arguments.dropout)

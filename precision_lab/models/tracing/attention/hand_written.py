@@ -17,7 +17,7 @@ from precision_lab.core.ops.attention.products import (
     summed_over_queries,
 )
 from ..lowering.equation import Equation
-from .call import Attending, AttentionCall
+from .attending import Attending, CallCaster
 from .head_layout import as_heads
 from .tapes import AroundSoftmax, Softmax, Taped
 
@@ -26,7 +26,7 @@ class _StoredInputs(torch.autograd.Function):
     """Q, K and V as they are stored. `sides` is filled with the forms that the products read."""
 
     @staticmethod
-    def forward(ctx: Any, call: AttentionCall, sides: list[ProductOperand], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: CallCaster, sides: list[ProductOperand], *inputs: torch.Tensor) -> Any:
         ctx.call = call
         sides += call.products.sides(*call.inputs(*inputs))
         return sides[0].values.clone(), sides[1].values.clone(), sides[2].values.mT.clone()
@@ -42,7 +42,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: AttentionCall, sides: list[ProductOperand], q: torch.Tensor, k: torch.Tensor
+        ctx: Any, call: CallCaster, sides: list[ProductOperand], q: torch.Tensor, k: torch.Tensor
     ) -> Any:
         ctx.save_for_backward(q, k)
         ctx.call = call
@@ -63,7 +63,7 @@ class _CastOfGradient(torch.autograd.Function):
     """Passes the scores on as they are, and casts their gradient in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, call: AttentionCall, scores: torch.Tensor, axis: int) -> torch.Tensor:
+    def forward(ctx: Any, call: CallCaster, scores: torch.Tensor, axis: int) -> torch.Tensor:
         ctx.call, ctx.axis = call, axis
         return scores.clone()
 
@@ -92,7 +92,7 @@ class _Output(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: AttentionCall,
+        call: CallCaster,
         side: ProductOperand,
         weights: torch.Tensor,
         twin: torch.Tensor | None,
@@ -166,7 +166,7 @@ def hand_written_attention(taped: Taped, output: Equation) -> Attending | None:
         )
         return marks.isnan().all((2, 3), keepdim=True).mT
 
-    def compute(call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def compute(call: CallCaster, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         sides: list[ProductOperand] = []
         keys, v = call.without_unseen(unseen_keys() if call.drops_unseen_keys else None, k, v)
         q, k, v = _StoredInputs.apply(call, sides, q, keys, v)

@@ -1,15 +1,14 @@
 """One call of attention under a recipe."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from precision_lab.core.common import torch_private
-from precision_lab.core.ops.attention.casting import Caster
 from precision_lab.core.ops.attention.products import Products
 from precision_lab.core.ops.attention.settings import BACKWARD, NO_CAST, Attention
 from precision_lab.core.ops.casts.delayed import Delayed
@@ -19,15 +18,16 @@ from precision_lab.core.ops.casts.user_function import Context
 from precision_lab.core.ops.products.contraction import Factor
 from precision_lab.core.recipes import Recipe
 from precision_lab.core.recipes.attention import fitted_scale
-from ...emulation.product import require_first_derivative
-from ...emulation.records import CastSize
-from ...emulation.run import Run
-from ...emulation.scalers import CPU
+from ..tracing.attention.attending import CallCaster
+from .product import require_first_derivative
+from .records import CastSize
+from .run import Run
+from .scalers import CPU
 
 UNQUANTISED = Attention("fp32")
 
 
-class AttentionCall(Caster):
+class AttentionCall(CallCaster):
     """One call of attention.
 
     It keeps no history or statistics, so each scale comes from the tensor at hand.
@@ -117,19 +117,3 @@ class RecordedCall(AttentionCall):
         if name in self.recipe.stateful and not name.startswith("cached"):
             totals = totals if amax is None else amax.double().expand(totals.shape)
             run.scalers.record(run.scalers.slots(sites, name, factor.tensor.device), totals, self._training)
-
-
-class Attending(NamedTuple):
-    """Attention that a model is about to compute. Its tensors have the five axes of `AttentionArguments`."""
-
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
-    compute: Callable[[AttentionCall, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-    restore: Callable[[torch.Tensor], torch.Tensor]  # to the form that the original call would have returned
-    shape: tuple[int, ...]  # of what `compute` returns
-    flops: int
-
-    @property
-    def inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        return self.q, self.k, self.v

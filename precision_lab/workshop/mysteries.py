@@ -11,7 +11,7 @@ from IPython.display import HTML
 from precision_lab.core.common.display import dtype_name, number, percent, shape_text
 from precision_lab.core.common.errors import require_choice
 from precision_lab.tools.audit.audit import audit
-from precision_lab.tools.audit.findings import KINDS
+from precision_lab.tools.audit.reporting.findings import KINDS
 from precision_lab.views.lesson_widgets import interact
 from precision_lab.views.shared.view import View
 from . import session

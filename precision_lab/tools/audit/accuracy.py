@@ -11,18 +11,16 @@ import torch
 from precision_lab.core.common.display import aligned
 from precision_lab.core.common.trees import leaves, map_tensors
 from precision_lab.core.formats import FP32, FormatLike, get_format
-from . import aten
-from .error_measures import distance, error_text
-from .format_steps import mark_quantisers
-from .perturbation import perturbed
-from .precision import of_format
-from .recorder import Recorder
-from .recording import recording
-from .replay import Loss, Replay, ReplaySettings, last_uses
-from .results import undisturbed
-from .sites import assign_precisions
-from .tape import Ref
-from .tensors import plain
+from .judging.error_measures import distance, error_text
+from .recording import aten
+from .recording.precision import of_format
+from .recording.recorder import Recorder, recording
+from .recording.results import undisturbed
+from .recording.tape import Ref
+from .recording.tensors import plain
+from .replaying.format_steps import mark_quantisers
+from .replaying.replay import Loss, Replay, ReplaySettings, last_uses, perturbed
+from .replaying.sites import assign_precisions
 
 ROUNDINGS = 3  # a careful kernel may lose as much as this many roundings to its format
 

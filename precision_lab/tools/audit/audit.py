@@ -9,21 +9,20 @@ from typing import Any
 from torch import nn
 
 from precision_lab.core.common.display import dtype_name
-from .blame import find_faults
-from .dtype_mismatch import dtype_mismatch
-from .experiments import Experiments
-from .findings import op_name
-from .format_steps import mark_quantisers, mark_stochastic_rounding
-from .input_faults import rounded_before_the_call, zero_scales
-from .outcomes import find_outcomes
-from .recorder import Originals, Recorder
-from .recording import recording
-from .report import AuditReport, Flips, OpRow
-from .results import results_of, undisturbed
-from .sites import assign_precisions
-from .source_locations import SourceLocation
-from .suspects import rank_suspects
-from .verdict import judge
+from .judging.blame import find_faults
+from .judging.experiments import Experiments
+from .judging.outcomes import find_outcomes
+from .judging.verdict import judge
+from .recording.recorder import Originals, Recorder, recording
+from .recording.results import results_of, undisturbed
+from .recording.source_locations import SourceLocation
+from .replaying.format_steps import mark_quantisers, mark_stochastic_rounding
+from .replaying.sites import assign_precisions
+from .reporting.dtype_mismatch import dtype_mismatch
+from .reporting.findings import findings_of
+from .reporting.input_faults import rounded_before_the_call, zero_scales
+from .reporting.report import AuditReport, Flips, OpRow
+from .reporting.suspects import rank_suspects
 
 
 def _name_of(fn: Any) -> str:
@@ -38,7 +37,7 @@ def _name_of(fn: Any) -> str:
 def _op_rows(experiments: Experiments) -> list[OpRow]:
     return [
         OpRow(
-            op_name(op),
+            op.full_name,
             op.location.module,
             op.location.source,
             op.location.backward,
@@ -54,7 +53,7 @@ def _flips(experiments: Experiments) -> list[Flips]:
     changed, total = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for op, count in experiments.flipped.items():
         assert op.chosen is not None
-        key = op_name(op), op.location.source
+        key = op.full_name, op.location.source
         changed[key] += count
         total[key] += len(op.chosen)
     return [Flips(*key, changed[key], total[key]) for key in total if changed[key]]
@@ -113,9 +112,9 @@ def audit(
         mark_quantisers(ops, unshadowed)
         mark_stochastic_rounding(ops)
         experiments = Experiments(ops, find_outcomes(results, ops, tolerance))
-        unshadowed.update((op_name(op), op.location.source) for op in experiments.not_wide)
+        unshadowed.update((op.full_name, op.location.source) for op in experiments.not_wide)
         blame = find_faults(experiments)
-        findings += [*zero_scales(experiments), *blame.findings]
+        findings += [*zero_scales(experiments), *findings_of(experiments, blame)]
         if experiments.outcomes:
             findings += rounded_before_the_call(experiments)
         findings.sort(key=lambda finding: -min(finding.evidence.get("error_alone", 1), 1))

@@ -19,8 +19,8 @@ from stand_ins.aten_kernels import (
 from torch.testing import assert_close
 
 import precision_lab as lab
-from precision_lab.tools.audit import wide_attention
-from precision_lab.tools.audit.wide_ops import UNUSED, call_wide
+from precision_lab.tools.audit.replaying import wide_attention
+from precision_lab.tools.audit.replaying.wide_ops import UNUSED, call_wide
 
 aten = torch.ops.aten
 F64 = torch.float64

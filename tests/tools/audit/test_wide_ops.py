@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import precision_lab as lab
-from precision_lab.tools.audit.wide_ops import UNUSED, call_wide
+from precision_lab.tools.audit.replaying.wide_ops import UNUSED, call_wide
 
 aten = torch.ops.aten
 F64 = torch.float64

@@ -9,8 +9,8 @@ from torch.nn.functional import ScalingType, SwizzleType
 from torch.testing import assert_close
 
 import precision_lab as lab
-from precision_lab.tools.audit import wide_ops
-from precision_lab.tools.audit.wide_ops import call_wide
+from precision_lab.tools.audit.replaying import wide_ops
+from precision_lab.tools.audit.replaying.wide_ops import call_wide
 
 aten = torch.ops.aten
 F64, BF16, E4M3 = torch.float64, torch.bfloat16, torch.float8_e4m3fn
@@ -113,7 +113,7 @@ def test_an_op_that_refuses_float64_with_any_error_is_listed(error, monkeypatch)
             raise error("no float64")
         return wide_ops.call_wide(function, *rest)
 
-    monkeypatch.setattr("precision_lab.tools.audit.replay.call_wide", refusing)
+    monkeypatch.setattr("precision_lab.tools.audit.replaying.replay.call_wide", refusing)
     assert [op for op, _ in lab.audit(torch.tanh, torch.randn(4)).unshadowed] == ["aten.tanh"]
 
 

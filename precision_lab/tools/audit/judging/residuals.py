@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from ..recording.tape import Op, reach, upstream
+from ..replaying.trace import Trace
+from ..thresholds import CONVERGES, GROSS, NEARBY, STEPS_LEFT
 from .outcomes import Outcome
-from .tape import Op, reach, upstream
-from .thresholds import CONVERGES, GROSS, NEARBY, STEPS_LEFT
-from .trace import Trace
 
 Samples = dict[Op, list[torch.Tensor]]  # of each op's exact results
 

@@ -9,17 +9,16 @@ import torch
 
 from precision_lab.core.common.memory import require_memory
 from precision_lab.core.common.progress import Progress
-from . import aten
+from ..recording import aten
+from ..recording.tape import Op, Ref, Storage, choices
+from ..recording.tensors import is_level, plain, sample
+from ..replaying.replay import REFUSALS, Loss, Replay, ReplaySettings, last_uses, unrounded
+from ..replaying.sites import Site, find_sites
+from ..replaying.trace import Trace, sample_error
+from ..replaying.wide_ops import NEVER_RUN_NARROW
+from ..thresholds import GROSS, MAGNIFIES, ROUNDS_ONCE
 from .outcomes import Outcome, OutcomeTensor, Values, collapsed, meaningful, noise_gradients, singled_out
-from .perturbation import unrounded
-from .replay import REFUSALS, Loss, Replay, ReplaySettings, last_uses
 from .residuals import is_residual
-from .sites import Site, find_sites
-from .tape import Op, Ref, Storage, choices
-from .tensors import is_level, plain, sample
-from .thresholds import GROSS, MAGNIFIES, ROUNDS_ONCE
-from .trace import Trace, sample_error
-from .wide_ops import NEVER_RUN_NARROW
 
 Errors = dict[Outcome, float]
 Watcher = Callable[[Replay, Op], None]

@@ -11,8 +11,7 @@ import torch
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import leaves
 from .recorder import Recorder
-from .sites import is_product
-from .tape import Ref, Result, downstream, upstream
+from .tape import Ref, Result, downstream, is_product, upstream
 from .tensors import plain
 
 

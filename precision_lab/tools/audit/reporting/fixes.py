@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection, Sequence
 
 from precision_lab.core.common.display import number
-from . import aten
-from .diagnosis import Diagnosis, scaling_of
-from .experiments import Experiments
-from .narrow_products import flag_of
-from .precision import of_dtype
-from .sites import Site
-from .tape import Op, Storage, as_number, consumers, downstream, history_of, producer, upstream
-from .thresholds import COARSE, HEADROOM, NEARBY, SHARE
+from ..judging.diagnosis import Diagnosis, scaling_of
+from ..judging.experiments import Experiments
+from ..recording import aten
+from ..recording.precision import of_dtype
+from ..recording.special_ops import flag_of
+from ..recording.tape import Op, Storage, as_number, consumers, downstream, history_of, producer, upstream
+from ..replaying.sites import Site
+from ..thresholds import COARSE, HEADROOM, NEARBY, SHARE
 
 _MAXIMA = frozenset({"amax", "amin", "aminmax", "max", "min", "linalg_vector_norm", "quantile"})
 # Chains of steps that one of torch's functions computes without rounding in between.

@@ -7,18 +7,16 @@ import numpy as np
 import torch
 
 from precision_lab.core.formats import get_format
-from . import aten
-from .error_measures import error_text
-from .experiments import Errors, Experiments
+from ..judging.error_measures import error_text
+from ..judging.experiments import Errors, Experiments
+from ..recording import aten
+from ..recording.source_locations import layer_pattern
+from ..recording.tape import Op, Storage, downstream, is_product, reach, upstream
+from ..recording.tensors import plain
+from ..replaying.replay import Replay, ReplaySettings, unrounded
+from ..thresholds import COARSE, GROSS, NEARBY
 from .findings import Finding, beyond_tables, finding_at
 from .fixes import keep_stored_wide
-from .perturbation import unrounded
-from .replay import Replay, ReplaySettings
-from .sites import is_product
-from .source_locations import layer_pattern
-from .tape import Op, Storage, downstream, reach, upstream
-from .tensors import plain
-from .thresholds import COARSE, GROSS, NEARBY
 
 
 def zero_scales(experiments: Experiments) -> Iterator[Finding]:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from . import aten
+from ..recording import aten
+from ..recording.precision import Precision
+from ..recording.tape import Op, as_number
+from ..recording.tensors import plain, sample_positions
+from ..replaying.format_steps import bounds_of
+from ..replaying.replay import Replay
+from ..replaying.sites import Site
 from .error_measures import evenly_spaced
 from .experiments import Experiments
-from .format_steps import bounds_of
 from .outcomes import Outcome
-from .precision import Precision
-from .replay import Replay
-from .sites import Site
-from .tape import Op, as_number
-from .tensors import plain, sample_positions
 
 MEASURED_OPS, MEASURED_VALUES = 64, 1 << 16
 

@@ -2,20 +2,54 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from precision_lab.core.common.display import number, percent
-from . import aten
+from ..recording import aten
+from ..recording.source_locations import layer_pattern
+from ..recording.tape import Op, Ref, consumers, producer, reach, upstream
+from ..replaying.replay import Loss
+from ..replaying.sites import Site
+from ..thresholds import (
+    GROSS,
+    MAGNIFIES,
+    MOST,
+    NEAR_TIES,
+    NEARBY,
+    POSITIONS,
+    SMALL_ADDEND,
+    STANDS_OUT,
+    STILL_DISTINCT,
+)
 from .culprits import Culprit
 from .experiments import Errors, Experiments
-from .findings import op_name
-from .magnifier import Magnifier, find_magnifier
 from .outcomes import Outcome
-from .replay import Loss
 from .site_statistics import measure_site
-from .sites import Site
-from .source_locations import layer_pattern
-from .tape import Op, Ref, consumers, producer, reach, upstream
-from .thresholds import MOST, NEAR_TIES, NEARBY, POSITIONS, SMALL_ADDEND, STANDS_OUT, STILL_DISTINCT
+
+
+class Magnifier(NamedTuple):
+    """An op that multiplies the relative error of its operands by `gain`."""
+
+    op: Op
+    gain: float
+    error: float  # of its result
+
+
+def find_magnifier(
+    experiments: Experiments, sites: list[Site], outcome: Outcome, harm: float
+) -> Magnifier | None:
+    """Returns the op that magnifies these sites' errors most, up to where they have become large."""
+    trace, roundoff = experiments.traced(sites), sites[-1].precision.roundoff
+    own = {op for site in sites for op in site.ops}
+    leads_there, best = upstream(outcome.writers), None
+    for op, error in trace.after.items():
+        if op in leads_there and error > roundoff:
+            gain = trace.gain(op, roundoff / 2 if op in own else roundoff / 500)
+            if gain > (best.gain if best else MAGNIFIES):
+                best = Magnifier(op, gain, error)
+            if best and error >= min(harm, GROSS) / 2:
+                break
+    return best
 
 
 @dataclass(eq=False)
@@ -178,7 +212,7 @@ class TooFewDigits:
         effect = (
             f"magnifies that {gain:,.0f} times" if math.isfinite(error) else "turns that into NaN or infinity"
         )
-        return self._diagnosis(kind, f"{sentence}, and {op_name(op)} at {op.location} {effect}.", gain=gain)
+        return self._diagnosis(kind, f"{sentence}, and {op.full_name} at {op.location} {effect}.", gain=gain)
 
     def _inside_the_kernel(self) -> Diagnosis | None:
         """Returns a diagnosis if a wide accumulator in the op's kernel would remove most of the harm."""
@@ -277,7 +311,7 @@ class TooFewDigits:
         diagnosis = self._diagnosis(
             "cancellation",
             f"The operands are nearly equal, so little is left but their rounding to {self.precision} "
-            f"({op_name(self.op)} at {self.op.location}).",
+            f"({self.op.full_name} at {self.op.location}).",
             gain=magnifier.gain,
         )
         diagnosis.blamed = [op for op in self._experiments.ops if op.origin == magnifier.op.origin]

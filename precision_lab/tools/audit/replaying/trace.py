@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import aten
-from .tape import Op, Storage
-from .thresholds import WORST_ENTRIES, WORST_ENTRIES_WEIGHT
+from ..recording import aten
+from ..recording.tape import Op, Storage
+from ..thresholds import WORST_ENTRIES, WORST_ENTRIES_WEIGHT
 
 _ADDS_ERRORS = aten.ADDITIONS | aten.MOVES  # their operands' errors arrive in absolute terms
 

@@ -7,11 +7,11 @@ import torch
 
 from precision_lab.core.common.display import dtype_name
 from precision_lab.core.common.trees import tensors_in
-from .findings import Finding, op_name
-from .recorder import Failure, Recorder
-from .source_locations import SourceLocation, is_user_code, statement_at
-from .tape import Ref
-from .tensors import is_dense
+from ..recording.recorder import Failure, Recorder
+from ..recording.source_locations import SourceLocation, is_user_code, statement_at
+from ..recording.tape import Ref
+from ..recording.tensors import is_dense
+from .findings import Finding
 
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar type|(input|weight|result|same|the) type|float(16|32|64)|fp(16|32)|bf16", re.I
@@ -37,10 +37,10 @@ def _origin(ref: Ref) -> str:
         same = [read for read in op.reads if read.dtype == ref.dtype]
         if not same:
             cause = f"cast from {dtype_name(op.reads[0].dtype)}" if op.is_cast else "made"
-            return f"{promotion}{cause} by {op_name(op)} at {op.location}"
+            return f"{promotion}{cause} by {op.full_name} at {op.location}"
         widens = any(read.is_real and read.dtype.itemsize < ref.dtype.itemsize for read in op.reads)
         if widens and not promotion:
-            promotion = f"promoted by {op_name(op)} at {op.location} to match a tensor "
+            promotion = f"promoted by {op.full_name} at {op.location} to match a tensor "
         ref = same[0]
     if ref.storage.name:
         return f"{promotion}stored as {ref.storage.role} {ref.storage.name}"

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ..replaying.replay import Loss
+from ..replaying.sites import Site
+from ..thresholds import DOMINATES, GROSS, SHARE
 from .experiments import Errors, Experiments
 from .outcomes import Outcome
-from .replay import Loss
-from .sites import Site
-from .thresholds import DOMINATES, GROSS, SHARE
 
 MOST_CULPRITS, MOST_CULPRITS_IF_SLOW = 12, 2
 

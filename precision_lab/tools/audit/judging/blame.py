@@ -3,16 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from . import aten
-from .culprits import Culprit, leaving_the_range, short_of_digits
-from .diagnosis import Diagnosis, TooFewDigits, is_widened, out_of_range
-from .experiments import Errors, Experiments
-from .findings import MODULES_NAMED, Finding, beyond_tables, finding_at
-from .fixes import fix_for
-from .outcomes import Outcome
-from .sites import Site, feeds_only_products, is_product
-from .tape import Op, downstream, reach, upstream
-from .thresholds import (
+from ..recording import aten
+from ..recording.tape import Op, downstream, is_product, reach, upstream
+from ..replaying.sites import Site, feeds_only_products
+from ..thresholds import (
     CLIPPING_FOR_BITS,
     COARSE,
     FAULTY_ROUNDOFFS,
@@ -22,10 +16,13 @@ from .thresholds import (
     MOST,
     NEARBY,
     NEARLY_ALL,
-    SHARE,
     STANDS_OUT,
     WASTES,
 )
+from .culprits import Culprit, leaving_the_range, short_of_digits
+from .diagnosis import Diagnosis, TooFewDigits, is_widened, out_of_range
+from .experiments import Errors, Experiments
+from .outcomes import Outcome
 
 _WASTEFUL = (aten.SUBTRACTIONS - aten.PRODUCTS) | aten.PERIODIC | aten.NEAR_A_POLE
 DRAWS = 4  # of ordinary rounding, which a culprit must stand out from
@@ -36,7 +33,8 @@ ROUNDS = 3  # one fault can hide another
 class Blame:
     """What the search for faults has concluded."""
 
-    findings: list[Finding] = field(default_factory=list)
+    # Each fault, with the error of its outcome in the round that found it.
+    faults: dict[Diagnosis, float] = field(default_factory=dict)
     wide: set[Site] = field(default_factory=set)  # the faults, and the sites that only repeat them
     excused: list[Culprit] = field(default_factory=list)  # they do harm, but no more than rounding must
 
@@ -217,75 +215,16 @@ def _one_round(experiments: Experiments, blame: Blame, errors: Errors) -> list[D
     return []
 
 
-def _in_harmful_layers(experiments: Experiments, fault: Diagnosis) -> list[Op]:
-    """Returns the blamed ops, without those of layers that a replay shows to be harmless."""
-    layers: dict[tuple[str, ...], list[Op]] = {}
-    for op in fault.site.ops:
-        layers.setdefault((op.location.module, *(ref.storage.name for ref in op.writes)), []).append(op)
-    if len(layers) == 1 or "out_of_range_fraction" in fault.evidence:  # only ops that overflow are blamed
-        return fault.blamed
-    shares = experiments.shares(fault.outcome)
-    ranked = sorted(layers.values(), key=lambda ops: -sum(shares.get(op, 0.0) for op in ops))
-    roundoff, bar = fault.site.precision.roundoff, SHARE * min(fault.harm, 1)
-    for count in range(1, min(len(ranked), (MODULES_NAMED if experiments.is_cheap else 1) + 1)):
-        harmful = sorted((op for ops in ranked[:count] for op in ops), key=lambda op: op.index)
-        rest = experiments.rounding_at(set(fault.site.ops).difference(harmful))
-        is_harmless = rest[fault.outcome] < bar and all(rest[o] < o.limit(roundoff) for o in rest)
-        if is_harmless and experiments.rounding_at(harmful)[fault.outcome] >= bar:
-            # A cancellation is blamed on the subtraction that follows.
-            following = (next((b for b in fault.blamed if b.index >= op.index), None) for op in harmful)
-            return list(filter(None, following)) or fault.blamed
-    return fault.blamed
-
-
-def _finding(worst: Diagnosis, ops: list[Op], fix: str, kept: str, before: float, after: float) -> Finding:
-    """Returns the finding for a diagnosis. `kept` says in words what took the error from before to after."""
-    outcome = worst.outcome
-    explanation = (
-        f"{worst.explanation} The error of {outcome.name} is {outcome.error_text(before)}; "
-        f"with {kept} kept wide, {outcome.error_text(after)}.{beyond_tables(outcome, worst.errors)}"
-    )
-    evidence = {
-        "error": before,
-        "error_alone": worst.harm,
-        "error_when_wide": after,
-        "removed_fraction": removed_fraction(before, after),
-        **worst.evidence,
-    }
-    wrong = [o for o, error in worst.errors.items() if error >= o.limit(worst.site.precision.roundoff)]
-    harmed = {part.ref.storage for o in wrong for part in o.parts}
-    return finding_at(ops, worst.kind, explanation, fix, evidence, harmed)
-
-
 def find_faults(experiments: Experiments) -> Blame:
     """Returns the sites whose loss alone makes a result wrong, beyond what ordinary rounding explains."""
     blame, errors = Blame(), experiments.actual_errors
-    error_before: dict[Diagnosis, float] = {}  # of each fault's outcome, in the round that found the fault
     for _ in range(ROUNDS):
         faults = _one_round(experiments, blame, errors)
         if not faults:
             break
-        earlier = list(error_before)
+        earlier = list(blame.faults)
         for fault in faults:
             if not any(fault.kind == other.kind and _follows(fault.site, other.site) for other in earlier):
-                error_before[fault] = errors[fault.outcome]
+                blame.faults[fault] = errors[fault.outcome]
         errors = experiments.without(blame.wide)
-
-    # Faults of one kind in one op of one line make a single finding.
-    groups: dict[tuple[object, ...], list[Diagnosis]] = {}
-    for fault in error_before:
-        op = fault.blamed[0]
-        groups.setdefault((fault.kind, op.name, op.location.file_and_line), []).append(fault)
-    kept = "this op"
-    if len(blame.wide) > len(error_before):
-        kept += " and those beside it"
-    if len(groups) > 1:
-        kept += " and the other findings"
-    for group in groups.values():
-        group.sort(key=lambda fault: -fault.harm)
-        worst = group[0]
-        ops = list(dict.fromkeys(op for fault in group for op in _in_harmful_layers(experiments, fault)))
-        others = {fault.site for fault in error_before if fault not in group}
-        fix = fix_for(experiments, worst, blame.wide, others)
-        blame.findings.append(_finding(worst, ops, fix, kept, error_before[worst], errors[worst.outcome]))
     return blame

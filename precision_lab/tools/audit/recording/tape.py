@@ -84,6 +84,11 @@ class Op:
         return aten.base_name(self.name)
 
     @property
+    def full_name(self) -> str:
+        """The name that a report shows, such as "aten.mm"."""
+        return f"{'precision_lab' if self.name in aten.OWN_KERNELS else 'aten'}.{self.name}"
+
+    @property
     def is_cast(self) -> bool:
         return self.base in aten.CASTS
 
@@ -172,3 +177,11 @@ def choices(op: Op, indices: torch.Tensor) -> torch.Tensor:
         return indices.reshape(-1, 1).clone()
     rows = indices.movedim(op.args[2] if len(op.args) > 2 else -1, -1)
     return rows.reshape(rows.shape[:-1].numel(), rows.shape[-1]).sort(-1).values
+
+
+def is_product(op: Op) -> bool:
+    """Returns whether the op is a matrix product. An outer product, like positions × frequencies, is not."""
+    if op.base in aten.LAYERS or "scaled_dot" in op.base:
+        return True
+    matrices = [ref for ref in op.reads if ref.is_real]
+    return op.base in aten.PRODUCTS and len(matrices) > 1 and matrices[-2].shape[-1:].numel() > 1

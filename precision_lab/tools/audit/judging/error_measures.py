@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from precision_lab.core.common.display import number, percent
-from . import thresholds
+from .. import thresholds
 
 
 def error_text(error: float) -> str:

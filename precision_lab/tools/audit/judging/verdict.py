@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
+from ..recording.tape import upstream
+from ..thresholds import LARGEST_CLEAN, STANDS_OUT
 from .blame import Blame
 from .experiments import Experiments
 from .outcomes import Outcome
-from .tape import upstream
-from .thresholds import LARGEST_CLEAN, STANDS_OUT
 
 
 def _coarsest_roundoff(outcome: Outcome) -> float:

@@ -8,7 +8,11 @@ import numpy as np
 import torch
 
 from precision_lab.core.common.display import number
-from . import thresholds
+from .. import thresholds
+from ..recording.source_locations import layer_pattern
+from ..recording.tape import Op, Ref, Result, Storage, producer, reach, upstream
+from ..recording.tensors import is_level, plain, sample_positions
+from ..replaying.trace import Trace
 from .error_measures import (
     distance,
     error_text,
@@ -19,10 +23,6 @@ from .error_measures import (
     weighted_rms,
 )
 from .running_values import chain_lengths, running_value
-from .source_locations import layer_pattern
-from .tape import Op, Ref, Result, Storage, producer, reach, upstream
-from .tensors import is_level, plain, sample_positions
-from .trace import Trace
 
 JUDGED_WHOLE = 1 << 14  # a tensor with more values is judged on a sample and on its extremes
 EXTREMES = 256

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from . import aten
-from .precision import Precision, of_dtype, of_levels
-from .tape import Op, Ref, as_number, history_of, producer, reach
-from .thresholds import NEAR_ONE, NEAR_THE_TOP, NEARBY
+from ..recording import aten
+from ..recording.precision import Precision, of_dtype, of_levels
+from ..recording.tape import Op, Ref, as_number, history_of, producer, reach
+from ..thresholds import NEAR_ONE, NEAR_THE_TOP, NEARBY
 
 _BYTES = torch.int8, torch.uint8
 # Between its scalings, a quantiser may add a zero point, or subtract and add x to pass the gradient through.

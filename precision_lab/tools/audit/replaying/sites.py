@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from . import aten
-from .precision import INT64, Precision, of_dtype
-from .source_locations import layer_pattern
-from .tape import Op, consumers, reach
-from .thresholds import NEARBY
+from ..recording import aten
+from ..recording.precision import INT64, Precision, of_dtype
+from ..recording.source_locations import layer_pattern
+from ..recording.tape import Op, consumers, is_product, reach
+from ..thresholds import NEARBY
 from .wide_ops import NEVER_RUN_NARROW
 
 
@@ -112,11 +112,3 @@ def feeds_only_products(op: Op) -> bool:
     """Returns whether the op's result goes into matrix products, and nothing else in the same pass."""
     users = [user for user in consumers(op) if user.location.backward == op.location.backward]
     return bool(users) and all(map(is_product, users))
-
-
-def is_product(op: Op) -> bool:
-    """Returns whether the op is a matrix product. An outer product, like positions × frequencies, is not."""
-    if op.base in aten.LAYERS or "scaled_dot" in op.base:
-        return True
-    matrices = [ref for ref in op.reads if ref.is_real]
-    return op.base in aten.PRODUCTS and len(matrices) > 1 and matrices[-2].shape[-1:].numel() > 1

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
-from .blame import Blame, removed_fraction
-from .experiments import Experiments
-from .findings import modules_of, op_name
-from .outcomes import Outcome
-from .source_locations import layer_pattern, statement_at
-from .tape import Op
-from .thresholds import MOST
+from ..judging.blame import Blame, removed_fraction
+from ..judging.experiments import Experiments
+from ..judging.outcomes import Outcome
+from ..recording.source_locations import layer_pattern, statement_at
+from ..recording.tape import Op
+from ..thresholds import MOST
+from .findings import modules_of
 
 MEASURED_LINES = 8  # the others keep the trace's estimate
 
@@ -74,7 +74,7 @@ def rank_suspects(
         for (share, ops), is_needed in zip(lines, needed, strict=True):
             op = max(ops, key=lambda op: (op in faulty, estimates.get(op, 0.0)))
             code = statement_at(op.location)
-            ranked.append(Suspect(op.location.source, modules_of(ops), op_name(op), code, share, is_needed))
+            ranked.append(Suspect(op.location.source, modules_of(ops), op.full_name, code, share, is_needed))
         return ranked
 
     if lines and error and experiments.is_cheap:

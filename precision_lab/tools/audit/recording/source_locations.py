@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+import precision_lab
 from precision_lab.core.common import torch_private
 from precision_lab.models.tracing.module_stack import ModuleStack
 from .tensors import is_dense
 
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
+_LIBRARIES = Path(torch.__file__).parent, Path(precision_lab.__file__).parent
 
 
 class SourceLocation(NamedTuple):

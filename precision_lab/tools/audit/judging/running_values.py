@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from . import aten
-from .tape import Op, Ref, Result
+from ..recording import aten
+from ..recording.tape import Op, Ref, Result
 
 _CARRY_A_VALUE = aten.ADDITIONS | aten.CASTS | aten.SCALINGS | {"clone"}
 

@@ -1,0 +1,1 @@
+"""Turns faults into what the user reads: findings, fixes, suspects and the report."""

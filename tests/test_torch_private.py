@@ -32,7 +32,7 @@ def test_no_other_module_makes_a_private_call():
     paths = [
         p
         for p in package.rglob("*.py")
-        if not {p.stem, p.parent.name} & {"torch_private", "torch_file", "export"}
+        if not {p.stem, *p.relative_to(package).parts} & {"torch_private", "torch_file", "export"}
     ]
     calls = {
         call for p in paths for call in re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*", p.read_text("utf-8"))

@@ -4,10 +4,11 @@ from torch import nn
 
 from precision_lab.core.common.errors import require_choice
 from precision_lab.models.emulation.plan import PlanLike
-from . import megatron, pytorch, te, torchao
+from . import megatron, pytorch, torchao
 from .request import Request
+from .te.write import write as write_te
 
-TARGETS = {"te": te.write, "torchao": torchao.write, "torch": pytorch.write, "megatron": megatron.write}
+TARGETS = {"te": write_te, "torchao": torchao.write, "torch": pytorch.write, "megatron": megatron.write}
 
 
 def export(recipe_or_plan: PlanLike, target: str, model: nn.Module | None = None) -> str:

@@ -13,8 +13,8 @@ from precision_lab.models.tracing.layers import is_attention
 from .megatron_names import EXPERTS, HEAD, ROUTER, MegatronLocation, locate_layers, weights_without_location
 from .planned_recipe import PlannedRecipe
 from .request import Request
-from .te import only_delayed
-from .te_builtin import builtin_recipe, nearest_builtin
+from .te.builtin import builtin_recipe, nearest_builtin
+from .te.write import only_delayed
 
 # Megatron's name for each of Transformer Engine's classes, and the preset that has the class's defaults.
 _KINDS = {

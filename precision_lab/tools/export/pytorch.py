@@ -1,8 +1,8 @@
 """The export to torch alone: autocast, loss scaling, matmul flags and an FSDP2 policy."""
 
 from precision_lab.core.recipes import RECIPES
+from .generated.preparation import imports, preparation
 from .planned_recipe import PlannedRecipe
-from .preparation import imports, preparation
 from .request import Request
 from .script import join
 

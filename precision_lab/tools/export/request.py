@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.formats import ListedFormat
 from precision_lab.core.ops.attention.settings import Attention
 from precision_lab.core.recipes import RECIPES, Recipe
@@ -20,9 +22,9 @@ from precision_lab.models.tracing.layers import (
     is_matrix,
     joined,
     layer_name,
+    prefixes,
 )
 from .planned_recipe import PlannedRecipe
-from .wide_heads import with_named_heads
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -48,6 +50,32 @@ def _may_attend(module: nn.Module) -> bool:
     return _has_custom_forward(module) and not _is_linear(module)
 
 
+def _without_wide_heads(recipe: Recipe) -> Recipe:
+    return replace(recipe, wide_heads=False)
+
+
+def _with_named_heads(plan: Plan, layers: Layers, target: str) -> Plan:
+    """Returns an equivalent plan without `wide_heads`, in which the head and the routers have entries.
+
+    Exported code goes by names alone.
+    """
+    unquantised = {recipe.unquantised for recipe in plan.recipes.values() if recipe.wide_heads}
+    wanted = {name: recipe for name in (*layers.modules, *sorted(layers.weights)) if (recipe := plan[name])}
+    wide = {name for name, recipe in wanted.items() if recipe in unquantised}
+    # An entry covers all that is inside it, so a weight in there needs its own to stay as it was.
+    inside = {name for name in layers.weights if wide.intersection(prefixes(name))}
+    entries = plan.recipes | {name: recipe for name, recipe in wanted.items() if name in wide | inside}
+    named = Plan({glob: _without_wide_heads(recipe) for glob, recipe in entries.items()}, layers)
+    for name in sorted(inside & wanted.keys()):
+        if named[name] != _without_wide_heads(wanted[name]):
+            longest = max(named.globs_for(name), key=len)
+            raise Unsupported(
+                f"{target} cannot express wide_heads for {name!r}: the glob {longest!r} would win over "
+                "that name. Write the glob with fewer characters."
+            )
+    return named
+
+
 class Request:
     """A plan, a target and optionally a model. Making it raises `Unsupported` if a shared check fails.
 
@@ -67,7 +95,7 @@ class Request:
         asked = set(self._plan.recipes.values())
         self._wide_head_recipes = {recipe.unquantised for recipe in asked if recipe.wide_heads} - asked
         if self.layers is not None and any(recipe.wide_heads for recipe in asked):
-            self._plan = with_named_heads(self._plan, self.layers, target)
+            self._plan = _with_named_heads(self._plan, self.layers, target)
         self._find_layers()
         self._collect_recipes()
         self._check()

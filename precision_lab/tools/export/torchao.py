@@ -8,9 +8,9 @@ import torch
 from precision_lab.core.formats import E4M3, Format, get_format
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.recipes import OPERANDS, RECIPES
+from .generated.preparation import imports, preparation
 from .importing import AO_PRODUCTS, REFUSED, read
 from .planned_recipe import PlannedRecipe
-from .preparation import imports, preparation
 from .request import Request
 from .script import Code, call, join, member, select, table
 from .settings import UNQUANTISED, settings

@@ -7,10 +7,10 @@ from precision_lab.core.ops.attention.settings import Attention
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.recipes import OPERANDS, Recipe
-from .importing import TE_SHORT_NAMES, TE_TENSORS, read, read_attention
-from .planned_recipe import PlannedRecipe
-from .script import Code, call, member
-from .settings import UNQUANTISED, settings
+from ..importing import TE_SHORT_NAMES, TE_TENSORS, read, read_attention
+from ..planned_recipe import PlannedRecipe
+from ..script import Code, call, member
+from ..settings import UNQUANTISED, settings
 
 
 class TeRecipe(NamedTuple):

@@ -2,8 +2,8 @@
 
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.models.tracing.layers import is_attention
-from .request import Request
-from .script import table
+from ..request import Request
+from ..script import table
 
 _REQUIRE_CARD = """def require_card():
     card = torch.cuda.get_device_capability() if torch.cuda.is_available() and not torch.version.hip else None

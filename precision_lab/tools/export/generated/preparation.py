@@ -9,12 +9,12 @@ from itertools import groupby
 
 from precision_lab.core.formats import FP32
 from precision_lab.core.ops.casts.delayed import Delayed
+from ..planned_recipe import PlannedRecipe
+from ..request import Request
+from ..script import select, table
 from .attention_calls import ATTENDING
 from .bare_weights import FOLLOWING
 from .cards import card_check
-from .planned_recipe import PlannedRecipe
-from .request import Request
-from .script import select, table
 
 # The ways of running experts in transformers whose products the generated code can take over.
 EXPERT_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from precision_lab.core.formats import E5M2
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.recipes import OPERANDS, Recipe
-from .planned_recipe import PlannedRecipe
-from .te_builtin import is_square
+from ..planned_recipe import PlannedRecipe
+from .builtin import is_square
 
 
 def _bfloat16_only_feature(recipe: Recipe) -> str | None:

@@ -1,16 +1,16 @@
-"""The export to Transformer Engine 2.21."""
+"""Writes the text for Transformer Engine, from the recipes that the other files here spell."""
 
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.ops.casts.delayed import Delayed
-from . import te_attention
-from .planned_recipe import PlannedRecipe
-from .preparation import imports, preparation
-from .request import Request
-from .script import call, join, table
-from .settings import settings
-from .te_builtin import TeRecipe, builtin_recipe
-from .te_custom import custom_recipe
-from .te_limits import conditions, require_kernels
+from ..generated.preparation import imports, preparation
+from ..planned_recipe import PlannedRecipe
+from ..request import Request
+from ..script import call, join, table
+from ..settings import settings
+from . import attention as te_attention
+from .builtin import TeRecipe, builtin_recipe
+from .custom import custom_recipe
+from .limits import conditions, require_kernels
 
 _HEADER = """# For Transformer Engine 2.21. Before sharding the model or making its optimizer:
 #     model = prepare(model)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from precision_lab.core.formats import E4M3
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.ops.casts.scheme import Scheme
-from .importing import ATTENTION_VARIABLES
-from .planned_recipe import PlannedRecipe
-from .request import Request
-from .script import member, table
-from .te_builtin import TeRecipe, history_keywords
+from ..importing import ATTENTION_VARIABLES
+from ..planned_recipe import PlannedRecipe
+from ..request import Request
+from ..script import member, table
+from .builtin import TeRecipe, history_keywords
 
 _ENVIRONMENT = f"""for variable, default in {ATTENTION_VARIABLES!r}.items():
     if os.environ.get(variable, default) != default:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from precision_lab.core.formats import E4M3, E5M2
 from precision_lab.core.ops.casts.scheme import Scheme, get_scheme
 from precision_lab.core.recipes import OPERANDS, Product, Recipe
-from .planned_recipe import PlannedRecipe
-from .script import Code, call, member
-from .settings import UNQUANTISED, settings
-from .te_builtin import TeRecipe, epsilon_keywords, is_square, split_accumulators
+from ..planned_recipe import PlannedRecipe
+from ..script import Code, call, member
+from ..settings import UNQUANTISED, settings
+from .builtin import TeRecipe, epsilon_keywords, is_square, split_accumulators
 
 # For each tensor: the library's name for it, and the products of its rowwise and columnwise copies.
 _ROLES = {

@@ -1,0 +1,1 @@
+"""The Python that an export carries, for every target but Megatron."""

@@ -1,0 +1,1 @@
+"""The export to Transformer Engine 2.21."""

@@ -2,9 +2,9 @@
 
 import math
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import torch
 
 ALWAYS_FITS = 1 << 28  # bytes. Below this nothing is checked, since checking costs more than a small op.
@@ -48,8 +48,6 @@ def _page_cache_bytes(group: Path) -> int:
 
 def _free_bytes() -> float:
     """Returns the free memory plus the free swap, within the machine's size and every container's limits."""
-    import psutil
-
     memory, swap = psutil.virtual_memory().available, psutil.swap_memory().free
     memory_and_swap = math.inf  # cgroup version 1 limits the sum of the two
     for group in _cgroups():
@@ -66,8 +64,8 @@ def _free_bytes() -> float:
 def require_memory(what: str, size: int, device: torch.device | None = None) -> None:
     """Raises `MemoryError` if `size` bytes would not fit in the CPU's memory.
 
-    Other devices are not checked, since CUDA refuses at once by itself. Without psutil, nothing is checked.
+    Other devices are not checked, since CUDA refuses at once by itself.
     """
-    is_checked = size > ALWAYS_FITS and (device is None or device.type == "cpu") and find_spec("psutil")
+    is_checked = size > ALWAYS_FITS and (device is None or device.type == "cpu")
     if is_checked and size > (free := _free_bytes()):
         raise MemoryError(f"{what} needs about {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free.")

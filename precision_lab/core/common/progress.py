@@ -4,30 +4,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from functools import cache
 from itertools import count
 from typing import Any, TextIO
+
+from tqdm import tqdm
 
 QUIET_SECONDS = 2.0
 WITH_TOTAL, WITHOUT_TOTAL = "{desc} |{bar:30}| {n}/{total}, {remaining} left", "{desc} {n}"
 
 
-@cache
-def _bar_class() -> Any:
-    """Returns the class of tqdm's text bar, or None if tqdm is not installed.
+class _Bar(tqdm):
+    """tqdm's text bar. Its widget would show as an error once it is closed and the notebook is reloaded."""
 
-    tqdm's widget is avoided, because a closed widget shows as an error when the notebook is reloaded.
-    """
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        return None
+    monitor_interval = 0  # the monitor is a thread that outlives the bar
 
-    class Bar(tqdm):
-        monitor_interval = 0  # the monitor is a thread that outlives the bar
 
-    Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
-    return Bar
+_Bar.set_lock(threading.RLock())  # tqdm's own lock would fix multiprocessing's start method
 
 
 def _watched_stream() -> TextIO | None:
@@ -54,8 +46,8 @@ class Progress:
         elif self._bar is not None:
             self._bar.total = total or self._bar.total
             self._bar.update(done - self._bar.n)
-        elif self._stream and time.monotonic() >= self._quiet_until and (bar_class := _bar_class()):
-            self._bar = bar_class(
+        elif self._stream and time.monotonic() >= self._quiet_until:
+            self._bar = _Bar(
                 desc=self._label,
                 initial=done,
                 total=total,

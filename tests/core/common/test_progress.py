@@ -30,9 +30,7 @@ assert threading.active_count() == 1 and multiprocessing.get_start_method(allow_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_tqdm", [True, False])
-def test_progress_needs_no_tqdm_and_leaves_nothing_behind(has_tqdm):
-    setup = "" if has_tqdm else "import sys; sys.modules['tqdm'] = None"
-    result = subprocess.run([sys.executable, "-c", setup + SHOW_PROGRESS], capture_output=True, text=True)
+def test_progress_leaves_nothing_behind():
+    result = subprocess.run([sys.executable, "-c", SHOW_PROGRESS], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert ("counting 7" in result.stderr) == has_tqdm
+    assert "counting 7" in result.stderr

@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
-  - pytorch-cpu
+  - pytorch-cpu>=2.11
   - numba
   - pandas
   - safetensors>=0.8
@@ -16,7 +16,6 @@ dependencies:
   - anywidget
   - ipywidgets
   - jupyterlab
-  - voila
   - pip
   - pip:
       - -e .

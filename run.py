@@ -9,6 +9,7 @@ Without --all, the tests take two or three minutes and download no model.
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import signal
@@ -21,6 +22,10 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TE = "transformer_engine[pytorch]==2.21.0"
+INTEL_MAC = (
+    "precision_lab needs torch 2.11, and torch's builds for Intel Macs end at 2.2. On Apple silicon, use an "
+    "arm64 Python. On an Intel Mac, use Linux, or a browser with `precision-lab serve` on another machine."
+)
 
 
 def pip_install(*arguments: str, environment: dict[str, str] | None = None) -> None:
@@ -89,6 +94,8 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
         return 0
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit(INTEL_MAC)
     with_te, arguments = "--te" in arguments, [argument for argument in arguments if argument != "--te"]
     if arguments[:1] == ["test"]:
         install(".[dev]")

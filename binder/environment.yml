@@ -4,7 +4,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
-  - pytorch-cpu
+  - pytorch-cpu>=2.11
   - numba
   - pandas
   - safetensors>=0.8
@@ -15,5 +15,4 @@ dependencies:
   - anywidget
   - ipywidgets
   - jupyterlab
-  - voila
   - pip

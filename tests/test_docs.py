@@ -2,7 +2,10 @@
 
 import doctest
 import importlib
+import platform
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import nbformat
@@ -73,10 +76,20 @@ def test_a_notebook_runs_and_each_cell_shows_something(path):
 
 def test_binder_installs_what_environment_yml_does():
     conda, binder = (
-        re.findall(r"^  - ([\w=.-]+)$", (ROOT / name).read_text(), re.MULTILINE)
+        re.findall(r"^  - ([\w>=.-]+)$", (ROOT / name).read_text(), re.MULTILINE)
         for name in ("environment.yml", "binder/environment.yml")
     )
-    assert conda == binder and "pytorch-cpu" in conda
+    assert conda == binder and "pytorch-cpu>=2.11" in conda
+    assert "\npip install -e .\n" in (ROOT / "binder/postBuild").read_text()  # which enforces pyproject.toml
+
+
+def test_an_intel_mac_is_told_why_before_anything_is_installed(monkeypatch):
+    main = runpy.run_path(str(ROOT / "run.py"))["main"]
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setitem(main.__globals__, "install", pytest.fail)
+    with pytest.raises(SystemExit, match="Intel Macs"):
+        main([])
 
 
 def test_the_reference_has_every_public_name():

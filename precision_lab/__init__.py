@@ -23,8 +23,8 @@ from .core.ops.products.gemm import Gemm
 from .core.recipes import RECIPES, Notice, Product, Recipe, recipe
 from .models.emulation.emulate import Emulation, emulate
 from .models.emulation.plan import load_plan, save_plan
-from .tools.checkpoints.loading.load import load
-from .tools.checkpoints.scales.check import check_checkpoint
+from .tools.checkpoints.check import check_checkpoint
+from .tools.checkpoints.load import load
 from .tools.train.train import train
 from .tools.watch.log import Log, read_log
 from .tools.watch.start import watch

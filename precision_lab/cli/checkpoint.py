@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from precision_lab.tools.checkpoints.scales.check import check_checkpoint
+from precision_lab.tools.checkpoints.check import check_checkpoint
 
 
 def add_command(commands: Any) -> argparse.ArgumentParser:

@@ -55,7 +55,7 @@ def _path_code(path: Path) -> str:
 
 
 def explore(options: argparse.Namespace) -> int:
-    from precision_lab.tools.checkpoints.loading.load import load
+    from precision_lab.tools.checkpoints.load import load
     from precision_lab.tools.watch.log import Log
     from precision_lab.views.quantized_file.numbers import FileComparison
     from precision_lab.views.sources.sources import user_sources

@@ -11,7 +11,7 @@ from IPython.display import HTML, display
 
 from precision_lab.core.ops.default_device import require_device
 from precision_lab.models.emulation.run import Run
-from precision_lab.tools.checkpoints.loading.load import Checkpoint
+from precision_lab.tools.checkpoints.load import Checkpoint
 from precision_lab.tools.compare.result import Comparison
 from precision_lab.tools.search.result import Search
 from precision_lab.tools.watch.log import Log

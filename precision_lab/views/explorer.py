@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import torch
 
 from precision_lab.core.ops.default_device import default_device
-from precision_lab.tools.checkpoints.loading.load import load
+from precision_lab.tools.checkpoints.load import load
 from .attention.widget import AttentionView
 from .delayed.widget import DelayedView
 from .gemm.widget import GemmView

@@ -20,9 +20,8 @@ from precision_lab.core.common.progress import Progress
 from precision_lab.core.ops.casts.scheme import SCHEMES
 from precision_lab.core.ops.casts.stats import amax
 from precision_lab.core.ops.default_device import require_device
-from precision_lab.tools.checkpoints.loading.entries import Encoding
-from precision_lab.tools.checkpoints.loading.load import Checkpoint, as_tensors
-from precision_lab.tools.checkpoints.loading.tensors import Tensors
+from precision_lab.tools.checkpoints.entries import Encoding
+from precision_lab.tools.checkpoints.load import Checkpoint, Tensors, as_tensors
 from ..tensor.ranking import GivenSchemes, balanced_error, compare_schemes
 from .rescaling import sign_of_rescaling, without_factors
 

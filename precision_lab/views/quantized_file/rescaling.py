@@ -2,7 +2,7 @@
 
 import torch
 
-from precision_lab.tools.checkpoints.loading.tensors import Tensors
+from precision_lab.tools.checkpoints.load import Tensors
 
 ROUNDS = 8
 BF16_STEP = 2.0**-7

@@ -11,7 +11,7 @@ import torch
 
 from precision_lab.core.common.display import counted, html_table
 from precision_lab.core.ops.casts.scheme import SCHEMES
-from precision_lab.tools.checkpoints.loading.load import Checkpoint
+from precision_lab.tools.checkpoints.load import Checkpoint
 from ..shared.controls import button, buttons, dropdown, offer, row, set_visible
 from ..shared.style import blank
 from ..shared.view import Drawing, Message, View, badge, running_cell

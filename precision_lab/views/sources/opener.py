@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from precision_lab.core.common.errors import error_text
-from precision_lab.tools.checkpoints.loading.load import load
+from precision_lab.tools.checkpoints.load import load
 from ..shared.controls import button, row
 from ..shared.upload import Upload
 from ..shared.view import Message

@@ -10,7 +10,7 @@ import torch
 from precision_lab.core import samples
 from precision_lab.core.common.display import counted, dtype_name, shape_text
 from precision_lab.core.ops.casts.cast import require_float_tensor
-from precision_lab.tools.checkpoints.loading.tensors import Tensors
+from precision_lab.tools.checkpoints.load import Tensors
 
 DeviceChoice = torch.device | str | None
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .blocks import Shape
-from .entries import LazyTensor, Skipped, Unreadable, reading
+from ..entries import LazyTensor, Shape, Skipped, Unreadable, reading
 from .folders import require_shard
 from .pickles import Inert
 from .span import Span

@@ -1,9 +1,8 @@
-"""What the first step after a resume would do with each saved scale."""
+"""`check_checkpoint`: what the first step after a resume would do with each saved scale."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -15,10 +14,11 @@ from precision_lab.core.backends.quantize import quantize
 from precision_lab.core.common.display import counted, number, percent
 from precision_lab.core.ops.casts.delayed import DelayedScaler
 from precision_lab.core.ops.casts.scheme import Scheme
-from ..loading.layouts import NARROW, NO_SCALE, is_fp8_weight
-from ..loading.tensors import Tensors
-from .layers import Layer, WeightSlice
-from .state import GRADIENTS, OPTIONAL, ScalingSlot
+from .fp8_state.extra_state import ScalingSlot
+from .fp8_state.layers import GRADIENTS, OPTIONAL, Layer, WeightSlice, find_layers
+from .load import Checkpoint, Tensors, as_tensors
+from .quantized.layouts import NARROW, NO_SCALE, is_fp8_weight
+from .report import CheckpointReport, ScaleFinding, ScaleRow
 
 # The weights are one update newer than their amax, so a healthy checkpoint clips a little.
 OVERSHOOT = 1.25  # an amax may be this many times what its scale covers
@@ -50,7 +50,6 @@ NEVER_CAST = "scales of tensors that were never cast, as in a frozen layer or an
 NO_AMAX = "scales with no recorded amax to compare with, as under amax_history_len=1"
 OUTSIDE_FP8 = "layers that saved no scales in any block, as when they run in bf16 or under another recipe"
 
-ScaleRow = dict[str, Any]
 Reader = Callable[[list[WeightSlice]], torch.Tensor]
 
 
@@ -61,20 +60,6 @@ class Judgement(NamedTuple):
 
 
 FINE = Judgement("", "", 0.0)
-
-
-@dataclass(frozen=True)
-class ScaleFinding:
-    """One fault in a layer's saved scaling state, with its evidence and its fix."""
-
-    kind: str
-    checkpoint: str
-    module: str
-    tensor: str
-    problem: str
-    evidence: str
-    fix: str
-    severity: float  # the predicted relative error, where there is one
 
 
 def _first_step(slot: ScalingSlot, weights: torch.Tensor) -> dict[str, float]:
@@ -230,7 +215,7 @@ def _stored_tensors(tensors: Tensors) -> Iterator[tuple[str, ScaleRow, Judgement
             yield name, {"not_judged": QUANTISED}, FINE
 
 
-def judge(
+def _judge(
     tensors: Tensors, layers: list[Layer], delayed: list[Layer]
 ) -> tuple[list[ScaleRow], list[ScaleFinding]]:
     """Returns a row for each scale in use and for each layer left out, and the faults.
@@ -277,3 +262,24 @@ def judge(
         if name not in tensors.encodings or module not in under_delayed:
             record(module, {"tensor": tensor, "recipe": ""} | numbers, judgement)
     return rows, findings
+
+
+def check_checkpoint(path_or_state_dict: Checkpoint, other: Checkpoint | None = None) -> CheckpointReport:
+    """Returns a report of what Transformer Engine's saved scales would do on the first step after a resume.
+
+    With `other`, both are checked, and the report also shows what changed from the first to the second.
+    """
+    if other is None:
+        given = {"state dict": path_or_state_dict}
+    else:
+        given = {"first": path_or_state_dict, "second": other}
+    opened = [as_tensors(checkpoint, label) for label, checkpoint in given.items()]
+    layers_of_each = [find_layers(tensors) for tensors in opened]
+    delayed = [layer for layers in layers_of_each for layer in layers if layer.scales_weights]
+    findings, checked = [], dict[str, list[ScaleRow]]()
+    for tensors, layers in zip(opened, layers_of_each, strict=True):
+        rows, faults = _judge(tensors, layers, delayed)
+        label = f"{tensors.source} (again)" if tensors.source in checked else tensors.source
+        checked[label] = rows
+        findings += faults
+    return CheckpointReport(sorted(findings, key=lambda finding: -finding.severity), checked)

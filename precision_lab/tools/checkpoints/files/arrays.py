@@ -14,7 +14,7 @@ import torch
 from numpy.lib import format as npy
 
 from precision_lab.core.common.display import dtype_name
-from .entries import Entries, LazyTensor, Skipped
+from ..entries import Entries, LazyTensor, Skipped
 from .span import Span
 
 SAFETENSORS_DTYPES = {

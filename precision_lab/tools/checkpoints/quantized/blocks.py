@@ -1,17 +1,14 @@
-"""Which values share a scale: the blocks that fit a grid of scales."""
+"""A block is the values that share a scale. These functions fit one to a grid of scales, and name it."""
 
 import math
-from itertools import combinations, product
 from numbers import Integral
 from typing import Any
 
 from precision_lab.core.common.display import listed
+from ..entries import Shape
 
-Shape = tuple[int, ...]
 BlockSide = int | tuple[int, ...]  # one length, with -1 for the whole axis, or the length of each part
 Block = tuple[BlockSide, ...]
-
-MOST_FUSED = 4  # projections in one weight
 
 
 def as_block(block: Any) -> Block:
@@ -46,7 +43,7 @@ def along_last_axis(width: int, axes: int) -> Block:
     return (1,) * (axes - 1) + (width,)
 
 
-def _squeezed(shape: Shape) -> Shape:
+def squeezed(shape: Shape) -> Shape:
     return tuple(length for length in shape if length != 1)
 
 
@@ -67,51 +64,8 @@ def fitted(block: Block, shape: Shape, scales: Shape) -> Block | None:
         else:
             return None
     grid = grid_of(tuple(sides), shape)
-    fits = grid == scales if len(scales) == len(shape) else _squeezed(grid) == _squeezed(scales)
+    fits = grid == scales if len(scales) == len(shape) else squeezed(grid) == squeezed(scales)
     return tuple(sides) if fits else None
-
-
-def _possible_sides(length: int, count: int) -> list[int]:
-    """Returns the block lengths that could cut an axis into `count` blocks.
-
-    Libraries either divide an axis evenly, or cut it at a power of two and leave a partial block.
-    """
-    if count == 0:
-        return []
-    if count == 1:
-        return [length]
-    sizes = {2**exponent for exponent in range(length.bit_length())}
-    if length % count == 0:
-        sizes.add(length // count)
-    return sorted(size for size in sizes if math.ceil(length / size) == count)
-
-
-def possible_blocks(shape: Shape, scales: Shape) -> list[Block]:
-    """Returns every block that the shapes of a weight and of its scales allow.
-
-    Scales with fewer axes than the weight have one value for each index of some of its axes.
-    """
-    if len(scales) == len(shape) + 2 and scales[-1] == scales[-3] == 1:  # ModelOpt keeps a block's own axes
-        scales = (*scales[:-3], scales[-2])
-    if len(scales) == len(shape):
-        return list(product(*map(_possible_sides, shape, scales)))
-    counts = _squeezed(scales)
-    return [
-        tuple(1 if axis in axes else length for axis, length in enumerate(shape))
-        for axes in combinations(range(len(shape)), len(counts))
-        if tuple(shape[axis] for axis in axes) == counts
-    ]
-
-
-def is_whole_axes(block: Block, shape: Shape) -> bool:
-    """Returns whether the block is a row, a column, a matrix or the like, which leaves no size to choose."""
-    return all(side in (1, length) for side, length in zip(block, shape, strict=True))
-
-
-def may_be_fused(shape: Shape, scales: Shape) -> bool:
-    """Returns whether these could be the scales of a few projections of any heights, as in a fused QKV."""
-    count = math.prod(scales)
-    return len(shape) == 2 and 1 < count <= MOST_FUSED and scales[0] == count and count not in shape
 
 
 def block_name(block: Block, shape: Shape) -> str:

@@ -1,4 +1,4 @@
-"""Each layer's saved state, paired with its weights by name alone."""
+"""Whose scales a checkpoint holds: each one's layer, GEMM and tensor, and the weights that it will cast."""
 
 import re
 from collections import defaultdict
@@ -7,14 +7,23 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from ..loading.tensors import Tensors
-from .state import ExtraState, ScalingSlot, attention_slots, decode, fusible_slots, is_attention, linear_slots
+from ..load import Tensors
+from .extra_state import ExtraState, ScalingSlot, decode
 
 # Megatron's distributed format stacks the layers' weights, and names each state by its place in the stack and
 # the stack's shape. It may also save the halves of a gated weight apart, as weight_w and weight_v.
 NUMBERS = r"(\d+(?:\.\d+)*)"
 STATE = re.compile(rf"(?:(.*)\.)?_extra_state(?:/shard_{NUMBERS}_{NUMBERS}\.0)?")
 WEIGHT = re.compile(r"(?:(.*)\.)?(weight\d*|weight_[wv]|\w+_weight)")
+
+# A state does not say which tensor a scale belongs to, and each kind of module has its own order.
+FORWARD: tuple[str, ...] = "input", "weight", "output"
+BACKWARD: tuple[str, ...] = "grad_output", "grad_input"
+OPTIONAL = ("output", "grad_input")  # cast to FP8 only on request
+# DotProductAttention borrows the places of three GEMMs. Under current scaling it keeps only the last GEMM's,
+# so these count from the end.
+ATTENTION = {-7: "qkv", -6: "o", -1: "s"}, {-6: "dqkv", -3: "do", -1: "dp"}
+GRADIENTS = (*BACKWARD, *ATTENTION[1].values())
 
 NO_FP8_ATTENTION = "attention that has never used its scales, as when fp8_dpa is off"
 CUSTOM = "scales under a CustomRecipe, whose tensors and formats the file does not tell"
@@ -50,6 +59,57 @@ class Layer:
         return len(self.state.forward) > 1 and not self.attention
 
 
+def _in_order(slots: list[ScalingSlot], roles: tuple[str, ...], by_role: bool = False) -> list[ScalingSlot]:
+    """Returns the slots with their GEMMs and roles. They are stored by GEMM, unless `by_role` is true."""
+    gemms = range(len(slots) // len(roles))
+    owners = [(gemm, role) for gemm in gemms for role in roles]
+    if by_role:
+        owners.sort(key=lambda owner: roles.index(owner[1]))
+    return [replace(slot, gemm=gemm, role=role) for slot, (gemm, role) in zip(slots, owners, strict=True)]
+
+
+def _any_used(slots: list[ScalingSlot]) -> bool:
+    return any(slot.used for slot in slots)
+
+
+def _linear_slots(forward: list[ScalingSlot], backward: list[ScalingSlot]) -> list[ScalingSlot]:
+    """Returns the slots of a linear, MLP or grouped layer, with their GEMMs and roles."""
+    # Up to 2.2, GroupedLinear kept all inputs first, and then all weights. It never casts its outputs, so
+    # the unused places tell the two orders apart.
+    by_role = _any_used(forward[2::3]) and not _any_used(forward[len(forward) // 3 * 2 :])
+    return _in_order(forward, FORWARD, by_role) + _in_order(backward, BACKWARD, by_role)
+
+
+def _is_attention(state: ExtraState, has_weights: bool) -> bool:
+    """Returns whether the state is an attention module's.
+
+    Early releases left no mark, but three GEMMs that have no weights, and never cast any, are attention.
+    """
+    no_weights = len(state.forward) == 9 and not has_weights and not _any_used(state.forward[1::3])
+    return state.marked_as_attention or no_weights
+
+
+def _attention_slots(state: ExtraState) -> list[ScalingSlot]:
+    """Returns the slots that attention uses, with their roles. Any other used slot is named by its number."""
+    named = []
+    directions = ("fwd", state.forward, ATTENTION[0]), ("bwd", state.backward, ATTENTION[1])
+    for direction, slots, roles in directions:
+        for index, slot in enumerate(slots):
+            from_the_end = index - len(slots)
+            if from_the_end in roles or slot.used:
+                named.append(replace(slot, role=roles.get(from_the_end, f"{direction}{index}")))
+    return named
+
+
+def _fusible_slots(state: ExtraState) -> list[ScalingSlot]:
+    """Returns the slots of one of `te.ops`, with their roles.
+
+    A linear op leaves each direction's last role to its neighbour, and Quantize has only that role.
+    """
+    kept = slice(-1) if len(state.forward) > 1 else slice(-1, None)
+    return _in_order(state.forward, FORWARD[kept]) + _in_order(state.backward, BACKWARD[kept])
+
+
 def _by_gemm(names: list[str], tensors: Tensors, index: Index, gemms: int) -> dict[int, list[WeightSlice]]:
     """Returns the weight matrices of the layer at `index` in its stack, by the GEMM that uses each."""
     weights: dict[int, list[WeightSlice]] = defaultdict(list)
@@ -82,15 +142,15 @@ def _read_state(layer: Layer, stored: torch.Tensor, has_weights: bool) -> None:
     except ValueError as error:
         layer.error = f"{error} It has {len(data):,} bytes."
         return
-    layer.attention = is_attention(state, has_weights)
+    layer.attention = _is_attention(state, has_weights)
     # Beside current scaling, attention has three slots, and only its fused kernel uses any of them.
     expected_to_cast = state.fp8_attention and len(state.forward) > 3
     if state.custom:
         layer.not_judged = CUSTOM
     elif not layer.attention:
-        layer.slots = fusible_slots(state) if state.fusible else linear_slots(state.forward, state.backward)
+        layer.slots = _fusible_slots(state) if state.fusible else _linear_slots(state.forward, state.backward)
     elif expected_to_cast or any(slot.used for slot in state.forward + state.backward):
-        layer.slots = attention_slots(state)
+        layer.slots = _attention_slots(state)
     elif state.forward:
         layer.not_judged = NO_FP8_ATTENTION
 
@@ -155,7 +215,7 @@ def _rejoin(rank: list[Layer], count: int) -> None:
     backward = [layer.state.backward[role] for role in range(2) for layer in rank]
     for layer in rank:
         layer.slots = []
-    for slot in linear_slots(forward, backward):
+    for slot in _linear_slots(forward, backward):
         rank[slot.gemm].slots.append(replace(slot, gemm=0))
 
 

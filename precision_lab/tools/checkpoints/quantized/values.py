@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import pad
 
 from precision_lab.core.formats import Format, get_format
-from .blocks import Block, Shape, grid_of
-from .entries import LazyTensor, Unreadable
+from ..entries import LazyTensor, Shape, Unreadable
+from .blocks import Block, grid_of
 
 BAND = 1 << 16  # codes at a time, so that their indices stay in cache
 TILE_ROWS, TILE_COLUMNS = 128, 4  # of the tiles in which cuBLAS wants block scales

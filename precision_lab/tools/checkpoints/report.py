@@ -1,4 +1,4 @@
-"""`check_checkpoint`, and its report on the saved FP8 scales of one checkpoint or two."""
+"""The report on the saved FP8 scales of one checkpoint or two."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,6 @@ from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 from precision_lab.core.common.display import Displayed, counted, number
-from ..loading.load import Checkpoint, as_tensors
-from .judge import ScaleFinding, judge
-from .layers import find_layers
 
 if TYPE_CHECKING:
     import pandas
@@ -20,6 +17,21 @@ COLUMNS += ["history_amax", "amax", "clipped_fraction", "flushed_fraction", "rel
 COLUMNS += ["recipe", "not_judged"]
 COMPARED = ("recipe", "format", "scale", "history_amax", "amax")
 SHOWN = 12
+ScaleRow = dict[str, Any]  # with some of COLUMNS
+
+
+@dataclass(frozen=True)
+class ScaleFinding:
+    """One fault in a layer's saved scaling state, with its evidence and its fix."""
+
+    kind: str
+    checkpoint: str
+    module: str
+    tensor: str
+    problem: str
+    evidence: str
+    fix: str
+    severity: float  # the predicted relative error, where there is one
 
 
 def _text(value: Any) -> str:
@@ -41,7 +53,7 @@ class CheckpointReport(Displayed):
     """What `check_checkpoint` returns: the findings, and a row for every scale behind them."""
 
     findings: list[ScaleFinding]  # worst first
-    _checked: dict[str, list[dict[str, Any]]]  # the rows of each checkpoint
+    _checked: dict[str, list[ScaleRow]]  # the rows of each checkpoint
 
     @property
     def is_conclusive(self) -> bool:
@@ -120,7 +132,7 @@ class CheckpointReport(Displayed):
         return "\n".join([self._title(), *rows])
 
 
-def _not_judged(rows: list[dict[str, Any]]) -> Iterator[str]:
+def _not_judged(rows: list[ScaleRow]) -> Iterator[str]:
     """Yields a sentence for each reason that scales got no verdict."""
     names_by_reason: dict[str, list[str]] = defaultdict(list)
     for row in rows:
@@ -130,7 +142,7 @@ def _not_judged(rows: list[dict[str, Any]]) -> Iterator[str]:
         yield f"{first} and {len(others):,} more: {reason}." if others else f"{first}: {reason}."
 
 
-def _coverage(rows: list[dict[str, Any]]) -> str:
+def _coverage(rows: list[ScaleRow]) -> str:
     """Returns sentences on how much of one checkpoint was judged."""
     scales = [row for row in rows if "scale" in row and not row["not_judged"]]
     if not scales:
@@ -149,24 +161,3 @@ def _coverage(rows: list[dict[str, Any]]) -> str:
     if set(gradients) == {1}:
         text += " No gradient has a scale yet, which suits inference only."
     return text
-
-
-def check_checkpoint(path_or_state_dict: Checkpoint, other: Checkpoint | None = None) -> CheckpointReport:
-    """Returns a report of what Transformer Engine's saved scales would do on the first step after a resume.
-
-    With `other`, both are checked, and the report also shows what changed from the first to the second.
-    """
-    if other is None:
-        given = {"state dict": path_or_state_dict}
-    else:
-        given = {"first": path_or_state_dict, "second": other}
-    opened = [as_tensors(checkpoint, label) for label, checkpoint in given.items()]
-    layers_of_each = [find_layers(tensors) for tensors in opened]
-    delayed = [layer for layers in layers_of_each for layer in layers if layer.scales_weights]
-    findings, checked = [], dict[str, list[dict[str, Any]]]()
-    for tensors, layers in zip(opened, layers_of_each, strict=True):
-        rows, faults = judge(tensors, layers, delayed)
-        label = f"{tensors.source} (again)" if tensors.source in checked else tensors.source
-        checked[label] = rows
-        findings += faults
-    return CheckpointReport(sorted(findings, key=lambda finding: -finding.severity), checked)

@@ -16,10 +16,10 @@ from torch.serialization import MAGIC_NUMBER, StorageType
 
 from precision_lab.core.common.display import dtype_name
 from precision_lab.core.common.memory import require_memory
-from .entries import Encoding, LazyTensor, Skipped
+from ..entries import Encoding, LazyTensor, Skipped
+from ..quantized.values import combined, viewed, widened
 from .pickles import Inert, as_key, enum_value, unpickle
 from .span import Span
-from .values import combined, viewed, widened
 
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 # Transformer Engine has renumbered its dtypes twice, so E4M3 is 5, 6 or 7. The lower two codes of E5M2

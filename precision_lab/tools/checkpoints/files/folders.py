@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from .entries import Unreadable, reading
+from ..entries import Unreadable, reading
 
 RANK_METADATA = r"__\d+\.metadata"  # each rank writes its own under use_collectives=False
 INDEX_FILE = r"[^.].*\.index(\.\w+)?\.json"

@@ -9,9 +9,9 @@ import torch
 
 from precision_lab.core.common.display import dtype_name, listed
 from precision_lab.core.formats import FORMATS, get_format
-from .blocks import Block, Shape, along_last_axis, block_name, fitted, grid_of
-from .config import BlockChooser
-from .entries import Encoding, Entries, LazyTensor, Skipped, Undecoded
+from ..entries import Encoding, Entries, LazyTensor, Shape, Skipped, Undecoded
+from .blocks import Block, along_last_axis, block_name, fitted, grid_of
+from .chooser import BlockChooser
 from .values import (
     by_column,
     combined,

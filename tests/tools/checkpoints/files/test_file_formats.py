@@ -256,7 +256,7 @@ def test_a_shared_container_keeps_every_name(tmp_path):
 
 
 def test_a_web_of_references_is_cut_short_aloud(tmp_path, monkeypatch):
-    monkeypatch.setattr("precision_lab.tools.checkpoints.loading.entries.MOST_REPEATED_ITEMS", 100)
+    monkeypatch.setattr("precision_lab.tools.checkpoints.files.readers.MOST_REPEATED_ITEMS", 100)
     web, settings = {"w": torch.ones(1)}, {"step": 1}
     for _ in range(60):
         web, settings = [web, web], [settings, settings]

@@ -13,8 +13,8 @@ from harness.processes import TESTS, require_sources, run_python
 
 import precision_lab as lab
 from precision_lab import cli
-from precision_lab.tools.checkpoints.loading.tensors import Tensors
-from precision_lab.tools.checkpoints.scales.state import decode
+from precision_lab.tools.checkpoints.fp8_state.extra_state import decode
+from precision_lab.tools.checkpoints.load import Tensors
 
 EMPTY = torch.empty(0, dtype=torch.uint8)
 

@@ -1,0 +1,1 @@
+"""The tensors in files, as they are stored. Nothing in a file is run."""

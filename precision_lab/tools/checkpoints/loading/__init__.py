@@ -1,1 +1,0 @@
-"""Tensors from files, read one at a time and without running anything in them."""

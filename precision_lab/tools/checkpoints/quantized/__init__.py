@@ -1,0 +1,1 @@
+"""Quantised weights, put together again from their stored codes and scales."""

@@ -1,1 +1,0 @@
-"""Finds FP8 scaling state that does not suit the weights saved with it."""

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from precision_lab.core.backends import device
 from precision_lab.core.kernels import drivers
-from precision_lab.core.ops.products import fp32
+from precision_lab.core.ops import matmul
 
 aten, FLAGS = torch.ops.aten, torch.backends.cuda.matmul
 E4M3, E5M2, FP4, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
@@ -196,7 +196,7 @@ def cuda_stand_in():
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: mode.capability),
         mock.patch.object(torch.version, "cuda", "13.0"),
         mock.patch.object(drivers, "load", lambda name: mode.triton if name in Driver.NAMES else load(name)),
-        mock.patch.dict(fp32.FLAG_OWNERS, cpu=FLAGS),
+        mock.patch.dict(matmul.FLAG_OWNERS, cpu=FLAGS),
         attention_stand_in(mode.attention),
         mode,
     ):

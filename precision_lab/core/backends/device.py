@@ -6,6 +6,7 @@ from ..common.errors import Unsupported
 from ..formats import FP32
 from ..hardware import GPU, GPUS
 from ..ops.casts.scheme import Scheme
+from ..ops.matmul import has_bfloat16_cores
 from ..ops.products.contraction import Contraction
 
 SPLIT_INTERVAL = 128  # how often the emulation promotes to stand for cuBLAS's split accumulator
@@ -48,6 +49,13 @@ def result_dtype(contraction: Contraction) -> torch.dtype:
     """
     dtype = contraction.stored_as if contraction.out == FP32 else contraction.out.dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def multiplies_in_bfloat16(contraction: Contraction) -> bool:
+    """Returns whether the card's bf16 tensor cores can stand in for a kernel that it lacks."""
+    if contraction.gpu or contraction.accumulate != FP32 or not on_cuda(contraction.left.tensor):
+        return False
+    return has_bfloat16_cores(contraction.device) and all(x.fits_bfloat16 for x in contraction.schemes)
 
 
 def attached_gpu(device: torch.device) -> GPU | None:

@@ -11,10 +11,10 @@ from ..formats import FP32
 from ..kernels.jobs import TOTALS, CastInputs, seed_keys
 from ..ops.products.contraction import Computed, Contraction, require_no_function
 from . import device
-from .emulated import emulated_product, multiplies_in_bfloat16
-from .programs.choice import is_audited, program_for
+from .emulated import emulated_product
+from .programs.choice import Program, is_audited, program_for
 from .programs.gpu import GPUProgram
-from .programs.program import Program, Request
+from .programs.request import Request
 from .te.product import te_product
 from .torch_cuda.product import missing_kernel, torch_product
 
@@ -40,9 +40,8 @@ def _program_of(contraction: Contraction, backend: str) -> Program | None:
     if (program := _programs.get(key)) is None:
         if len(_programs) > KEPT_PROGRAMS:
             _programs.clear()
-        program = _programs[key] = program_for(
-            Request(contraction, device.result_dtype(contraction)), backend
-        )
+        request = Request(contraction, device.result_dtype(contraction))
+        program = _programs[key] = program_for(request, backend)
     return program
 
 
@@ -100,7 +99,6 @@ def contract(contraction: Contraction, backend: str, keep_factors: bool = False)
         if backend != "auto":
             raise refusal(backend, reason) from None
         why = str(reason)
-    computed = emulated_product(
-        contraction, keep_factors, multiplies_in_bfloat16(contraction) and contraction.length > 0
-    )
+    in_bfloat16 = device.multiplies_in_bfloat16(contraction) and contraction.length > 0
+    computed = emulated_product(contraction, keep_factors, in_bfloat16)
     return computed._replace(kernel=f"{computed.kernel}, because {why}", why_emulated=why)

@@ -9,27 +9,15 @@ from .. import kernels
 from ..common.memory import require_memory
 from ..formats import FP32, Format
 from ..ops.casts.cast import cast, resolve_saturate
-from ..ops.products.contraction import Computed, Contraction, round_output
-from ..ops.products.fp32 import fp32_matmul
+from ..ops.matmul import fp32_matmul, matmul_under
+from ..ops.products.contraction import IN_BFLOAT16, IN_FLOAT32, Computed, Contraction, round_output
 from ..ops.products.tensor_core import make_program, tensor_core_product
-from . import device
-from .programs.cpu import KERNEL, product_of_values
-from .torch_cuda.plain import FULL_SUMS, matmul_under
-
-IN_BFLOAT16 = "bf16 matmul of the quantised values, which are exact in bf16, into float32"
-
-
-def multiplies_in_bfloat16(contraction: Contraction) -> bool:
-    """Returns whether the card's bf16 tensor cores can stand in for a kernel that it lacks."""
-    if contraction.gpu or contraction.accumulate != FP32 or not device.on_cuda(contraction.left.tensor):
-        return False
-    has_bfloat16 = not torch.version.hip and torch.cuda.get_device_capability(contraction.device) >= (8, 0)
-    return has_bfloat16 and all(scheme.fits_bfloat16 for scheme in contraction.schemes)
+from .programs.cpu import product_of_values
 
 
 def _bfloat16_product(contraction: Contraction) -> torch.Tensor:
     (a, a_scale), (b, b_scale) = (quantized.in_bfloat16() for quantized in contraction.quantized)
-    total = matmul_under(FULL_SUMS, torch.float32, a, b.mT)
+    total = matmul_under({"allow_bf16_reduced_precision_reduction": False}, torch.float32, a, b.mT)
     for scale in a_scale, b_scale:
         total = total if scale is None else total * scale
     return total if contraction.addend is None else total + contraction.addend.float()
@@ -65,7 +53,7 @@ def emulated_product(contraction: Contraction, copy_factors: bool, in_bfloat16: 
     require_memory("This product", 10 * values + 8 * math.prod(contraction.shape), contraction.device)
     if copy_factors:
         contraction = contraction.copied()
-    run, kernel = partial(_dequantised_product, contraction), KERNEL
+    run, kernel = partial(_dequantised_product, contraction), IN_FLOAT32
     if gpu := contraction.gpu:
         program = make_program(gpu, contraction.schemes, contraction.accumulate, contraction.promote_every)
         run, kernel = partial(tensor_core_product, contraction, program), program.description

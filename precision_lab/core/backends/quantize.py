@@ -6,7 +6,7 @@ from ..common.errors import Unsupported, require_choice
 from ..ops.casts.custom import Custom, SchemeOrFunction, as_scheme
 from ..ops.casts.quantize import Quantized, quantize_by_rule
 from .dispatch import refusal
-from .te.quantizers import te_quantize
+from .te.quantizers import store
 
 
 def quantize(
@@ -36,6 +36,7 @@ def quantize(
     if backend != "te":
         return quantize_by_rule(x, scheme, scheme.rule, seed)
     try:
-        return te_quantize(x, scheme, scheme.rule, seed)
+        _, read_back = store(x, scheme, scheme.rule, seed)
     except Unsupported as reason:
         raise refusal(backend, reason) from None
+    return read_back()

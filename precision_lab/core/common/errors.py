@@ -19,6 +19,16 @@ def require_integer(what: str, value: object, lowest: int, highest: int | None =
     raise ValueError(f"{what} must be an integer {span}, not {value!r}.")
 
 
+def optional_integer(what: str, value: object, lowest: int) -> int | None:
+    return None if value is None else require_integer(what, value, lowest)
+
+
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def error_text(error: Exception) -> str:
     """Returns the error as a sentence. Its class is named only where the message cannot stand alone."""
     if isinstance(error, OSError) and error.strerror:

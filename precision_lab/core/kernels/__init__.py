@@ -1,6 +1,6 @@
 """The arithmetic, and its CPU and GPU drivers."""
 
-from .calls import cast, measure, narrow_matmul, quantize, tensor_core_product
+from .calls import cast, measure, narrow_matmul, quantize, tensor_core_product, tiled_product
 from .drivers import driver_name
 from .grids import E4M3_GRID, ROUNDINGS, make_grid, scale_grid
 from .jobs import Totals, seed_key
@@ -21,4 +21,5 @@ __all__ = [
     "scale_grid",
     "seed_key",
     "tensor_core_product",
+    "tiled_product",
 ]

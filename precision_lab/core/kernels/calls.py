@@ -1,21 +1,24 @@
 """Runs the arithmetic on tensors. Arguments are already checked."""
 
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..common.progress import Progress
 from . import drivers
-from .grids import BFLOAT16_EPS, scale_grid
+from .allocation import empty_like
+from .grids import BFLOAT16_EPS, GIVEN_RULE, scale_grid
 from .jobs import ELEMENTS, SCALE, TOTALS, CastInputs, Job, Stack, Target, fits_gpu_tiles, seed_key, seed_keys
-from .layout import BlockScales, Operand, as_matrix, as_stored, batch_pairs, empty_like
+from .layout import BlockScales, KeyTiles, Operand, as_matrix, as_stored
 from .maths import arithmetic
 from .maths.accumulation import CoreStep
 from .maths.arithmetic import Grid, ScaleRule
-from .pieces import in_pieces, is_long, matrix_of
 
 LARGE = 1 << 24  # values that are worth compiling a GPU kernel for their scheme
-_GIVEN = ScaleRule(arithmetic.GIVEN, 1.0, 1.0)
+PIECE = 1 << 32  # multiplications that take under a second. A compiled loop cannot be interrupted.
 
 
 def cast(x: torch.Tensor, grid: Grid, seed: int | None = None) -> torch.Tensor:
@@ -42,9 +45,8 @@ def _quantize_as_operand(
     x, values, elements = map(as_matrix, (x, values, elements))
     targets = Target(x.shape, x.stride(), values.dtype), Target(x.shape, x.stride(), elements.dtype, ELEMENTS)
     job = job._replace(targets=targets, scales=Target(decodes.shape, decodes.stride(), decodes.dtype))
-    inputs = CastInputs(
-        x.new_zeros(1, TOTALS, dtype=torch.float64), keys=None if seed is None else seed_keys([seed])
-    )
+    keys = None if seed is None else seed_keys([seed])
+    inputs = CastInputs(x.new_zeros(1, TOTALS, dtype=torch.float64), keys=keys)
     drivers.load("gpu.operands").cast((job,), [(x, [values, elements], decodes, inputs)])
     return inputs.totals[0, :SCALE]
 
@@ -62,7 +64,7 @@ def quantize(
     -1 in `block` is a whole axis. Scales that are `given` take the place of the rule.
     """
     x, layout, transposed = as_stored(x, (torch.float32, torch.bfloat16), 6)
-    height, width = block[::-1] if transposed else block
+    height, width = stored_block = block[::-1] if transposed else block
     height = max(layout.rows, 1) if height == -1 else height
     width = max(layout.columns, 1) if width == -1 else width
     down, across = -(-layout.rows // height), -(-layout.columns // width)
@@ -72,18 +74,15 @@ def quantize(
     if given is None:
         scales = BlockScales(values.new_empty(down, across))
     else:
-        scales, rule = given.as_stored(transposed), _GIVEN
+        scales, rule = given.as_stored(transposed), GIVEN_RULE
+    decodes = scales.decodes.T if transposed else scales.decodes
     totals: Any
     if down * across == 0:
         totals = np.zeros(SCALE)
     elif x.is_cuda and x.numel() >= LARGE and given is None and fits_gpu_tiles(block, rule):
-        stack = Stack(
-            layout.rows, layout.columns, 1, False, transposed, *(block[::-1] if transposed else block)
-        )
+        stack = Stack(layout.rows, layout.columns, 1, False, transposed, *stored_block)
         job = Job(stack, x.itemsize, rule, grid, scale_grid(rule), None, False)
-        totals = _quantize_as_operand(
-            job, x, values, elements, scales.decodes.T if transposed else scales.decodes, seed
-        )
+        totals = _quantize_as_operand(job, x, values, elements, decodes, seed)
     else:
         block = min(height, layout.rows), min(width, layout.columns)
         if down * across == 1 and not (transposed and seed is not None):
@@ -92,28 +91,61 @@ def quantize(
         totals = drivers.driver_for(x, "quantize").quantize(
             x, values, elements, scales, layout, block, rule, grid, scale_grid(rule), seed_key(seed)
         )
-    return values, elements, scales.decodes.T if transposed else scales.decodes, totals
+    return values, elements, decodes, totals
+
+
+def _batch_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Returns the numbers of the two operands of each matrix of a @ b, so broadcasting copies neither."""
+    if a.dim() == b.dim() == 2:
+        return a.new_zeros(1, 2, dtype=torch.int64)
+    numbers = (torch.arange(x.shape[:-2].numel(), device=x.device).view(x.shape[:-2]) for x in (a, b))
+    return torch.stack(torch.broadcast_tensors(*numbers), dim=-1).view(-1, 2)
+
+
+def _is_long(out: torch.Tensor, k: int) -> bool:
+    """Returns whether the product with this result and this K should be computed in pieces."""
+    return out.is_cpu and out.numel() * k > 2 * PIECE and (out.dim() > 2 or len(out) > 64)
+
+
+def _in_pieces(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor
+) -> Iterator[tuple[int, int, slice, torch.Tensor]]:
+    """Yields each piece: the numbers of its matrices of a and b, its rows, and those rows of the result."""
+    m, n = out.shape[-2:]
+    progress = Progress("gemm")
+    height = max(PIECE // (n * a.shape[-1]) // 64, 1) * 64
+    pairs, matrices = _batch_pairs(a, b).tolist(), out.view(-1, m, n)
+    pieces = list(product(range(len(matrices)), range(0, m, height)))
+    for done, (number, top) in enumerate(pieces, 1):
+        i, j = pairs[number]
+        rows = slice(top, top + height)
+        yield i, j, rows, matrices[number, rows]
+        progress(done, len(pieces))
+
+
+def _matrix_of(x: torch.Tensor, number: int) -> torch.Tensor:
+    """Returns the matrix with this number in x's flattened batch."""
+    return x[torch.unravel_index(torch.tensor(number), x.shape[:-2])] if x.dim() > 2 else x
 
 
 def narrow_matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, grid: Grid) -> None:
     """Adds a @ b to `out` one product at a time, rounding to the grid after each. All are float32."""
     if grid.kind != arithmetic.FLOAT:
         raise ValueError("accumulate must be a floating-point format, not an integer format or nf4.")
-    if is_long(out, a.shape[-1]):
+    if _is_long(out, a.shape[-1]):
         b = b.contiguous()
-        for i, j, rows, part in in_pieces(a, b, out):
-            narrow_matmul(matrix_of(a, i)[rows], matrix_of(b, j), part, grid)
+        for i, j, rows, part in _in_pieces(a, b, out):
+            narrow_matmul(_matrix_of(a, i)[rows], _matrix_of(b, j), part, grid)
     elif out.numel() and a.shape[-1]:
-        drivers.driver_for(out, "matmul").narrow(a.contiguous(), b.contiguous(), out, batch_pairs(a, b), grid)
+        drivers.driver_for(out, "matmul").narrow(
+            a.contiguous(), b.contiguous(), out, _batch_pairs(a, b), grid
+        )
 
 
 def _rows_of(x: Operand, matrix: int, rows: slice) -> Operand:
     """Returns these rows of one matrix of the operand's batch, dense."""
-    elements = matrix_of(x.elements, matrix)[rows]
-    scales = None if x.scales is None else matrix_of(x.scales, matrix)[rows]
-    return x._replace(
-        elements=elements if elements.T.is_contiguous() else elements.contiguous(), scales=scales
-    )
+    part = x.mapped(lambda batch: _matrix_of(batch, matrix)[rows])
+    return part if part.elements.T.is_contiguous() else part.contiguous()
 
 
 def tensor_core_product(
@@ -126,20 +158,31 @@ def tensor_core_product(
     m, n = start.shape[-2:]
     if n < 16 and n < m:  # lanes run along N, and the arithmetic is symmetric
         return tensor_core_product(b, a, start.mT.contiguous(), step, grid).mT.contiguous()
-    if is_long(start, a.elements.shape[-1]):
-        for i, j, rows, part in in_pieces(a.elements, b.elements, start):
-            part.copy_(
-                tensor_core_product(_rows_of(a, i, rows), _rows_of(b, j, slice(None)), part, step, grid)
-            )
+    if _is_long(start, a.elements.shape[-1]):
+        for i, j, rows, part in _in_pieces(a.elements, b.elements, start):
+            left, right = _rows_of(a, i, rows), _rows_of(b, j, slice(None))
+            part.copy_(tensor_core_product(left, right, part, step, grid))
         return start
-    drivers.driver_for(start, "tensor_core").product(
-        a, b, start, batch_pairs(a.elements, b.elements), step, grid
-    )
+    pairs = _batch_pairs(a.elements, b.elements)
+    drivers.driver_for(start, "tensor_core").product(a, b, start, pairs, step, grid)
     return start
+
+
+def tiled_product(
+    a: Operand, b: Operand, step: CoreStep, grid: Grid, tiles: KeyTiles, rescales: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns attention's a @ bᵀ in float32. The operands are contiguous, and b's batch broadcasts to a's.
+
+    `rescales` is contiguous, with a row for each of a's. Column i multiplies the sums after turn i.
+    """
+    out = a.elements.new_zeros(*a.elements.shape[:-1], b.elements.shape[-2], dtype=torch.float32)
+    if out.numel():
+        pairs = _batch_pairs(a.elements, b.elements)
+        drivers.driver_for(out, "tensor_core").product(a, b, out, pairs, step, grid, tiles, rescales)
+    return out
 
 
 def measure(x: torch.Tensor, elements: torch.Tensor, values: torch.Tensor, grid: Grid) -> Any:
     """Returns `Totals`, as an array, for a quantisation that another library or a user's function did."""
-    return drivers.driver_for(x, "tally").measure(
-        *(y.float().contiguous() for y in (x, elements, values)), grid
-    )
+    dense = [y.float().contiguous() for y in (x, elements, values)]
+    return drivers.driver_for(x, "tally").measure(*dense, grid)

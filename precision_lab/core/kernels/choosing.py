@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from .. import kernels
 from . import drivers
+from .grids import scale_grid
 from .layout import BlockScales, Pair, as_stored
 from .maths import torch_primitives
 from .maths.arithmetic import Grid, ScaleRule
@@ -103,6 +103,6 @@ def nvfp4_scales(matrix: torch.Tensor, height: int, rule: ScaleRule, grid: Grid,
     planes = amaxes.new_empty(2, *shape[::-1]).mT if transposed else amaxes.new_empty(2, *shape)
     row_amaxes = amaxes.expand(len(matrix), 1).contiguous()
     drivers.driver_for(matrix, "candidates").nvfp4_scales(
-        matrix, planes, row_amaxes, height, rule, grid, kernels.scale_grid(rule)
+        matrix, planes, row_amaxes, height, rule, grid, scale_grid(rule)
     )
     return BlockScales(planes[0], planes[1], outers=on_tensors.outer_scale(amaxes, rule, grid))

@@ -8,6 +8,7 @@ from .maths import arithmetic
 from .maths.arithmetic import Grid, ScaleRule
 
 BFLOAT16_EPS = 2.0**-7
+GIVEN_RULE = ScaleRule(arithmetic.GIVEN, 1.0, 1.0)  # for scales that were chosen beforehand
 ROUNDINGS = {
     "nearest_even": (arithmetic.NEAREST_EVEN, 0.0),
     "nearest_away": (arithmetic.NEAREST_AWAY, 0.0),

@@ -1,19 +1,13 @@
 """How a tensor lies in memory, as both drivers see it: a dense row-major matrix."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ..common.memory import require_memory
-from .recycling import allocate
 
 Pair = tuple[int, int]
-
-HUGE_PAGE_BYTES = 1 << 22
 
 
 class Layout(NamedTuple):
@@ -53,6 +47,13 @@ class BlockScales(NamedTuple):
 
         return self.mapped(stored)
 
+    def in_memory(self) -> tuple[list[int], float]:
+        """Returns the four addresses, with 0 for what is missing, and the second level if all share it."""
+        addresses = [0 if matrix is None else matrix.data_ptr() for matrix in self]
+        if self.outers is not None and self.outers.numel() == 1:
+            return [*addresses[:-1], 0], self.outers.item()
+        return addresses, 1.0
+
 
 class Operand(NamedTuple):
     """One side of a tensor-core product."""
@@ -73,9 +74,22 @@ class Operand(NamedTuple):
         scales = None if self.scales is None else self.scales[..., start // block : -(-stop // block)]
         return self._replace(elements=self.elements[..., start:stop], scales=scales)
 
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Operand":
+        """Returns the operand with `change`, such as a choice of rows, applied to its elements and scales."""
+        scales = None if self.scales is None else change(self.scales)
+        return self._replace(elements=change(self.elements), scales=scales)
+
     def contiguous(self) -> "Operand":
-        scales = None if self.scales is None else self.scales.contiguous()
-        return self._replace(elements=self.elements.contiguous(), scales=scales)
+        return self.mapped(lambda x: x.contiguous())
+
+
+class KeyTiles(NamedTuple):
+    """Attention's tiles of keys, between which the running sums of a product are rescaled."""
+
+    length: int  # whole instructions and whole blocks
+    first: int  # the place of the operands' first key among all the keys
+    promote_every: int  # if it exceeds `length`, the sums move to float32 on reaching a multiple of it
+    forwards: bool  # from the first tile to the last, or the other way
 
 
 def as_matrix(x: torch.Tensor) -> torch.Tensor:
@@ -103,44 +117,3 @@ def as_stored(
         x = x.contiguous()
     columns = shape[-1] if shape else 1
     return x, Layout(shape[:-1].numel(), columns, columns, 1), False
-
-
-def _recyclable(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    # NumPy asks for huge pages and torch does not. Faulting in small pages takes longer than the kernels.
-    count = math.prod(shape)
-    memory = allocate(count * dtype.itemsize + 64)
-    to_cache_line = -np.asarray(memory).ctypes.data % 64
-    aligned = torch.frombuffer(memory, dtype=dtype, count=count, offset=to_cache_line)
-    return aligned.as_strided(shape, strides).detach()
-
-
-def allocator(
-    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
-) -> Callable[[], torch.Tensor]:
-    """Returns a function that gives uninitialised dense tensors, as `empty_like` does."""
-    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= HUGE_PAGE_BYTES:
-        return partial(_recyclable, shape, strides, dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-
-
-def empty_like(x: torch.Tensor, dtype: torch.dtype, recycled_from: int = HUGE_PAGE_BYTES) -> torch.Tensor:
-    """Returns uninitialised memory with the shape and strides of a dense tensor.
-
-    On the CPU, a result of at least `recycled_from` bytes comes from NumPy, and may be recycled.
-    """
-    if x.numel() * dtype.itemsize < recycled_from or not x.is_cpu:
-        return torch.empty_like(x, dtype=dtype)
-    return _recyclable(x.shape, x.stride(), dtype)
-
-
-def copy_of(x: torch.Tensor) -> torch.Tensor:
-    dense = x.is_contiguous() or x.mT.is_contiguous()
-    return empty_like(x, x.dtype).copy_(x) if dense and x.nbytes >= HUGE_PAGE_BYTES else x.clone()
-
-
-def batch_pairs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Returns the numbers of the two operands of each matrix of a @ b, so broadcasting copies neither."""
-    if a.dim() == b.dim() == 2:
-        return a.new_zeros(1, 2, dtype=torch.int64)
-    numbers = (torch.arange(x.shape[:-2].numel(), device=x.device).view(x.shape[:-2]) for x in (a, b))
-    return torch.stack(torch.broadcast_tensors(*numbers), dim=-1).view(-1, 2)

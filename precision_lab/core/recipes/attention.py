@@ -6,8 +6,7 @@ from typing import Any
 
 from ..ops.attention.settings import FIXED_P, Attention, get_attention, has_one_scale, like_transformer_engine
 from ..ops.casts.custom import Custom, as_scheme
-from ..ops.casts.delayed import Delayed
-from ..ops.casts.quantizer import Quantizer
+from ..ops.casts.delayed import Delayed, Quantizer
 from ..ops.casts.scheme import Scheme
 from ..ops.casts.user_function import asks_for
 

@@ -8,18 +8,17 @@ from typing import Any
 
 from ..backends.device import SPLIT_INTERVAL
 from ..common.display import Displayed
-from ..common.errors import require_choice
+from ..common.errors import require_choice, require_flag
 from ..formats import FORMATS, FP32, Format, FormatLike, get_format
 from ..hardware import GPU, TensorCore, get_gpu
 from ..ops.attention.settings import Attention, CorePrograms
-from ..ops.casts.custom import Custom, SchemeOrFunction, as_scheme, element_bits
-from ..ops.casts.delayed import Delayed
-from ..ops.casts.quantizer import Quantizer
+from ..ops.casts.custom import Custom, SchemeOrFunction, element_bits
+from ..ops.casts.delayed import Delayed, Quantizer, as_quantizer
 from ..ops.casts.scheme import Scheme
-from ..ops.casts.transform import Transform, require_transform
 from ..ops.casts.user_function import asks_for, function_name
 from ..ops.products.contraction import check_rotation, require_no_function
 from ..ops.products.tensor_core import make_program
+from ..ops.products.transform import Transform, require_transform
 from .attention import as_attention, as_kv_cache, describe_cache
 from .storage import TOO_DEEP, Encoder, Functions, decode, functions_by_name, parse_json
 
@@ -65,7 +64,7 @@ class Product:
         *,
         transform: Transform | None = None,
     ) -> None:
-        left, right = (cast if isinstance(cast, Quantizer) else as_scheme(cast) for cast in (left, right))
+        left, right = as_quantizer(left), as_quantizer(right)
         vars(self).update(
             left=left,
             right=right,
@@ -147,8 +146,7 @@ class Recipe(Displayed):
 
     def _check_switches(self) -> None:
         for switch in "convolutions", "dequantized_backward", "wide_heads":
-            if not isinstance(getattr(self, switch), bool):
-                raise TypeError(f"{switch} must be True or False, not {getattr(self, switch)!r}.")
+            require_flag(switch, getattr(self, switch))
         if self.keep and not self.cast_inputs:
             raise ValueError("keep has no effect without cast_inputs=True.")
 
@@ -245,7 +243,7 @@ class Recipe(Displayed):
         schemes = [scheme for name in OPERANDS for scheme in getattr(self, name).schemes]
         if any(str(scheme.scale).startswith("e8m0") for scheme in schemes):  # the MX formats
             return 32
-        return 16 if self.is_narrow else 16 if self.is_narrow else 1
+        return 16 if self.is_narrow else 1
 
     def stored(self, encoder: Encoder) -> dict[str, Any]:
         """Returns the recipe and its version as data for JSON. `encoder` collects the user's functions."""

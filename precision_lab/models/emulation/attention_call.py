@@ -11,8 +11,7 @@ import torch
 from precision_lab.core.common import torch_private
 from precision_lab.core.ops.attention.products import Products
 from precision_lab.core.ops.attention.settings import BACKWARD, NO_CAST, Attention
-from precision_lab.core.ops.casts.delayed import Delayed
-from precision_lab.core.ops.casts.quantizer import Scaling
+from precision_lab.core.ops.casts.delayed import Delayed, Scaling
 from precision_lab.core.ops.casts.stats import amax
 from precision_lab.core.ops.casts.user_function import Context
 from precision_lab.core.ops.products.contraction import Factor

@@ -15,11 +15,11 @@ from precision_lab.core.backends.programs.cpu import FEW_TOKENS
 from precision_lab.core.common.display import Displayed, counted, percent
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.common.trees import map_tensors
-from precision_lab.core.kernels.recycling import keep_recycling
-from precision_lab.core.ops.attention.products import has_bfloat16_cores
+from precision_lab.core.kernels.allocation import keep_recycling
 from precision_lab.core.ops.attention.settings import WHY_P_CLIPS
 from precision_lab.core.ops.casts.cast import rounded
 from precision_lab.core.ops.casts.inputs import cast_inputs
+from precision_lab.core.ops.matmul import has_bfloat16_cores
 from precision_lab.core.recipes import Recipe
 from ..tracing.attention.attending import Attending
 from ..tracing.coverage import Coverage

@@ -8,7 +8,7 @@ from torch import nn
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.formats import FP32
-from precision_lab.core.kernels.layout import empty_like
+from precision_lab.core.kernels.allocation import empty_like
 from precision_lab.core.ops.casts.cast import rounded
 from ..tracing.lowering.lowered import SitePart
 from ..tracing.shards import as_gradient_of, as_product_of, whole

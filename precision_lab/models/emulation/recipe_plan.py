@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from precision_lab.core.backends import device
-from precision_lab.core.backends.programs.choice import has_program, program_for
-from precision_lab.core.backends.programs.program import Program, Request
+from precision_lab.core.backends.programs.choice import Program, has_program, program_for
+from precision_lab.core.backends.programs.request import Ragged, Request
 from precision_lab.core.formats import FP32, Format
-from precision_lab.core.ops.casts.quantizer import Quantizer
+from precision_lab.core.ops.casts.delayed import Quantizer
 from precision_lab.core.ops.products.contraction import Contraction, Factor
-from precision_lab.core.ops.products.operand import Ragged
 from precision_lab.core.recipes import OPERANDS, Recipe
 from .records import CastSize
 

@@ -13,8 +13,8 @@ import torch
 
 from precision_lab.core.common.trees import joined_on
 from precision_lab.core.kernels import Totals
+from precision_lab.core.kernels.allocation import Zeros
 from precision_lab.core.kernels.jobs import AMAX, SCALE, TOTALS
-from precision_lab.core.kernels.zeros import Zeros
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.ops.casts.stats import QuantizeStats
 from ..tracing.layers import MOST_REMEMBERED

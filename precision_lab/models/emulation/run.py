@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from precision_lab.core.backends.dispatch import BACKENDS
+from precision_lab.core.backends.programs.weight_cache import WeightCache
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.errors import require_choice, require_integer
 from precision_lab.core.common.globs import covers
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.ops.casts.user_function import FunctionState
-from precision_lab.core.ops.products.weight_cache import WeightCache
 from ..tracing.layers import MOST_REMEMBERED, Layers, joined, layer_name, uncompiled
 from ..tracing.shards import gathered
 from . import records

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from precision_lab.core.backends.dispatch import contract
-from precision_lab.core.backends.programs.program import Request
+from precision_lab.core.backends.programs.request import Request
 from precision_lab.core.backends.torch_cuda.product import missing_kernel
 from precision_lab.core.common import torch_private
 from precision_lab.core.formats import FP32
@@ -19,9 +19,9 @@ from precision_lab.core.ops.casts.cast import require_float_tensor, rounded
 from precision_lab.core.ops.casts.custom import Custom
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.ops.casts.hadamard import experts_in_whole_runs, in_whole_runs
-from precision_lab.core.ops.casts.transform import transformed
 from precision_lab.core.ops.casts.user_function import Context, FunctionState, asks_for
 from precision_lab.core.ops.products.contraction import Contraction, Factor
+from precision_lab.core.ops.products.transform import transformed
 from precision_lab.core.recipes import OPERANDS
 from ..tracing.layers import MOST_REMEMBERED
 from .recipe_plan import Cast, ProductPlan, RecipePlan, cast_sizes, format_before_cast

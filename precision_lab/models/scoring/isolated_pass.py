@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.kernels.mps import in_float64
-from precision_lab.core.ops.products.fp32 import FLAG_OWNERS, set_matmul_flags
+from precision_lab.core.ops.matmul import FLAG_OWNERS, set_matmul_flags
 from ..tracing.eager import running_eagerly
 from ..tracing.lowering.table import FUSED_ATTENTION
 from ..tracing.shards import is_fully_sharded, is_sharded

@@ -17,7 +17,7 @@ from torch import nn
 
 from precision_lab.core.backends.dispatch import contract
 from precision_lab.core.kernels.mps import float64_device, in_float64
-from precision_lab.core.ops.products.fp32 import fp32_matmul
+from precision_lab.core.ops.matmul import fp32_matmul
 from precision_lab.core.recipes import OPERANDS, RECIPES, Recipe
 from ..emulation.attention_call import AttentionCall
 from ..emulation.recipe_plan import RecipePlan

@@ -7,7 +7,7 @@ import torch
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.common.trees import swap
-from precision_lab.core.kernels.layout import empty_like
+from precision_lab.core.kernels.allocation import empty_like
 
 _aten = torch.ops.aten
 _LOOKUPS = {_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default}

@@ -7,8 +7,7 @@ from typing import Any
 
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.ops.attention.settings import Attention, like_transformer_engine
-from precision_lab.core.ops.casts.delayed import Delayed
-from precision_lab.core.ops.casts.quantizer import Quantizer
+from precision_lab.core.ops.casts.delayed import Delayed, Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.recipes import OPERANDS, RECIPES, Product, Recipe
 from .settings import MX_RULES, UNQUANTISED, settings

@@ -6,7 +6,7 @@ from typing import Any
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.formats import Format
 from precision_lab.core.ops.attention.settings import Attention
-from precision_lab.core.ops.casts.quantizer import Quantizer
+from precision_lab.core.ops.casts.delayed import Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.recipes import Recipe
 from precision_lab.core.recipes.definition import DTYPES, as_dtype

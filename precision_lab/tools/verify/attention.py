@@ -14,8 +14,7 @@ from precision_lab.core import samples
 from precision_lab.core.backends.device import attached_gpu
 from precision_lab.core.backends.torch_cuda.attention import KERNELS, torch_attention
 from precision_lab.core.formats import BF16, FP16, Format
-from precision_lab.core.ops.attention.attention import attention
-from precision_lab.core.ops.attention.result import AttentionResult
+from precision_lab.core.ops.attention.attention import AttentionResult, attention
 from precision_lab.core.ops.timing import milliseconds
 from .report import Difference, KernelCheck, PendingCheck, equal_share, relative_difference
 

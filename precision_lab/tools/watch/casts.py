@@ -6,26 +6,24 @@ from typing import Any, NamedTuple
 import torch
 
 from precision_lab.core.backends.programs.cpu import CPUCast
-from precision_lab.core.formats import Format
-from precision_lab.core.kernels import ScaleRule, drivers
-from precision_lab.core.kernels.jobs import ROW_SQUARES, TOTALS, CastInputs, Job, seed_keys
-from precision_lab.core.kernels.layout import empty_like
-from precision_lab.core.kernels.maths.arithmetic import FLOAT
-from precision_lab.core.kernels.zeros import Zeros
-from precision_lab.core.ops.casts.custom import Custom
-from precision_lab.core.ops.casts.delayed import Delayed
-from precision_lab.core.ops.casts.quantize import Quantized
-from precision_lab.core.ops.casts.quantizer import Quantizer
-from precision_lab.core.ops.casts.scheme import Scheme
-from precision_lab.core.ops.casts.user_function import Context
-from precision_lab.core.ops.products.contraction import Factor
-from precision_lab.core.ops.products.operand import (
+from precision_lab.core.backends.programs.request import (
     dense_target,
     has_gpu_job,
     has_job,
     is_transposed,
     readable,
 )
+from precision_lab.core.formats import Format
+from precision_lab.core.kernels import ScaleRule, drivers
+from precision_lab.core.kernels.allocation import Zeros, empty_like
+from precision_lab.core.kernels.jobs import ROW_SQUARES, TOTALS, CastInputs, Job, seed_keys
+from precision_lab.core.kernels.maths.arithmetic import FLOAT
+from precision_lab.core.ops.casts.custom import Custom
+from precision_lab.core.ops.casts.delayed import Delayed, Quantizer
+from precision_lab.core.ops.casts.quantize import Quantized
+from precision_lab.core.ops.casts.scheme import Scheme
+from precision_lab.core.ops.casts.user_function import Context
+from precision_lab.core.ops.products.contraction import Factor
 
 
 class Cast(NamedTuple):

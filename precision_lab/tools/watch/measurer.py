@@ -19,8 +19,7 @@ from precision_lab.core.kernels.jobs import SCALE
 from precision_lab.core.kernels.mps import float64_device, in_float64
 from precision_lab.core.ops.casts.cast import rounded
 from precision_lab.core.ops.casts.custom import Custom
-from precision_lab.core.ops.casts.delayed import Delayed
-from precision_lab.core.ops.casts.quantizer import Quantizer
+from precision_lab.core.ops.casts.delayed import Delayed, Quantizer
 from precision_lab.core.ops.casts.stats import QuantizeStats
 from precision_lab.core.recipes import Recipe
 from precision_lab.models.emulation.plan import Plan

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from precision_lab.core.common.display import Displayed
-from precision_lab.core.kernels.recycling import keep_recycling
+from precision_lab.core.kernels.allocation import keep_recycling
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.recipes import OPERANDS, Recipe
 from precision_lab.core.recipes.storage import Encoder

@@ -13,12 +13,11 @@ from precision_lab.core.formats import FP32, Format, FormatLike, get_format
 from precision_lab.core.hardware import GPUS
 from precision_lab.core.kernels.mps import in_float64
 from precision_lab.core.ops.attention.arguments import as_arguments
-from precision_lab.core.ops.attention.attention import attention
-from precision_lab.core.ops.attention.result import AttentionResult
+from precision_lab.core.ops.attention.attention import AttentionResult, attention
 from precision_lab.core.ops.attention.settings import FORWARD, NO_CAST, Attention, get_attention
 from precision_lab.core.ops.casts.custom import Custom
+from precision_lab.core.ops.casts.delayed import Quantizer
 from precision_lab.core.ops.casts.quantize import Quantized
-from precision_lab.core.ops.casts.quantizer import Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.core.ops.casts.stats import norm, relative
 from precision_lab.core.recipes import Recipe, recipe

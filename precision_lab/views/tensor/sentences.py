@@ -5,8 +5,7 @@ import math
 import pandas as pd
 
 from precision_lab.core.common.display import counted, listed, number, percent, share_of
-from precision_lab.core.ops.casts.explain import Explanation
-from precision_lab.core.ops.casts.explain_function import FunctionExplanation
+from precision_lab.core.ops.casts.explain import Explanation, FunctionExplanation
 from precision_lab.core.ops.casts.quantize import Quantized
 from .ranking import CAUSES, TIE, leaders
 

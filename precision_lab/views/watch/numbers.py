@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from precision_lab.core.common.errors import require_choice, require_integer
-from precision_lab.core.ops.casts.delayed import Delayed
-from precision_lab.core.ops.casts.quantizer import Quantizer
+from precision_lab.core.ops.casts.delayed import Delayed, Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.tools.watch.log import Log
 from precision_lab.tools.watch.log_format import TENSORS, balanced_errors

@@ -5,7 +5,7 @@ import torch
 from stand_ins.cuda_card import aten, cuda_stand_in, read_flags
 
 import precision_lab as lab
-from precision_lab.core.ops.products import fp32
+from precision_lab.core.ops import matmul
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_one_kernel_runs_under_the_right_flags(settings, op, flags, stand_in):
 
 def test_flags_are_restored_after_an_error():
     before = read_flags()
-    with pytest.raises(KeyError), fp32.matmul_flags(torch.device("cuda"), allow_fp16_accumulation=True):
+    with pytest.raises(KeyError), matmul.matmul_flags(torch.device("cuda"), allow_fp16_accumulation=True):
         raise KeyError
     assert read_flags() == before
 

@@ -9,8 +9,8 @@ from stand_ins import operand_kernels
 
 import precision_lab as lab
 from precision_lab.core.backends.programs.gpu import padded_target
+from precision_lab.core.backends.programs.request import dense_target, job_for
 from precision_lab.core.kernels import drivers, jobs
-from precision_lab.core.ops.products.operand import dense_target, job_for
 
 pytestmark = pytest.mark.parametrize(
     "device",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import precision_lab as lab
-from precision_lab.core.kernels import pieces
+from precision_lab.core.kernels import calls
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from precision_lab.core.kernels import pieces
 def test_a_long_product_runs_in_pieces_with_the_same_bits(settings, shapes, monkeypatch, capsys):
     a, b = map(torch.randn, shapes)
     whole = lab.gemm(a, b, **settings).values
-    monkeypatch.setattr(pieces, "PIECE", 1000)
+    monkeypatch.setattr(calls, "PIECE", 1000)
     monkeypatch.setattr("precision_lab.core.common.progress.QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert torch.equal(lab.gemm(a, b, **settings).values, whole)

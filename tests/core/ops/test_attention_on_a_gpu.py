@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import precision_lab as lab
 from precision_lab.core import kernels
-from precision_lab.core.kernels.key_tiles import KeyTiles, tiled_product
+from precision_lab.core.kernels.layout import KeyTiles
 from precision_lab.core.ops.attention import arguments, passes
 from precision_lab.core.ops.attention.casting import Caster
 from precision_lab.core.ops.attention.products import Products
@@ -201,7 +201,7 @@ def test_triton_adds_the_tiles_of_keys_to_the_cpus_bits(
             KeyTiles(64, 64, promote_every or 0, forwards),
             None if rescales is None else rescales.to(device),
         )
-        return tiled_product(a, b, program.step, program.grid, tiles, factors).cpu()
+        return kernels.tiled_product(a, b, program.step, program.grid, tiles, factors).cpu()
 
     got = product(device)
     monkeypatch.setattr(kernels.drivers, "driver_for", lambda x, job: kernels.drivers.load("cpu." + job))

@@ -8,7 +8,7 @@ from stand_ins.pretend_gpu import pretend_gpu
 import precision_lab as lab
 from precision_lab import Scheme
 from precision_lab.core.ops.casts.custom import as_scheme
-from precision_lab.core.ops.products.fp32 import bf16_matmul
+from precision_lab.core.ops.matmul import bf16_matmul
 
 FITTING = [
     *("mxfp8", "mxfp4", "fp8_block", "fp8_rowwise", "fp8", "nvfp4", "nvfp4_4over6", "bf16", "e5m2"),

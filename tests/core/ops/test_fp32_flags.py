@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import precision_lab as lab
-from precision_lab.core.ops.products.fp32 import matmul_flags
+from precision_lab.core.ops.matmul import matmul_flags
 
 backends, CUDA = torch.backends, torch.backends.cuda.matmul
 LEVELS = [("generic", "all"), ("cuda", "all"), ("cuda", "matmul"), ("mkldnn", "all"), ("mkldnn", "matmul")]

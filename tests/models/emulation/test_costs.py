@@ -62,9 +62,9 @@ def test_a_layer_takes_few_python_calls(recipe, backward, most):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_python_does_as_much_for_128_experts_as_for_8(recipe, monkeypatch):
     monkeypatch.setattr(
-        "precision_lab.core.kernels.layout.HUGE_PAGE_BYTES", 1 << 40
+        "precision_lab.core.kernels.allocation.HUGE_PAGE_BYTES", 1 << 40
     )  # large buffers take a few more
-    monkeypatch.setattr("precision_lab.core.kernels.zeros.MOST_VALUES", 1 << 20)
+    monkeypatch.setattr("precision_lab.core.kernels.allocation.MOST_ZEROS", 1 << 20)
     assert python_calls(Experts(8), recipe, True) == python_calls(Experts(128), recipe, True)
 
 

@@ -6,14 +6,13 @@ from ...common import torch_private
 from ...common.errors import Unsupported
 from ...formats import FP32
 from ...kernels.maths.arithmetic import DELAYED, FLOAT
-from ...ops.products.operand import has_gpu_job, has_job, is_transposed
 from .. import device
-from ..emulated import multiplies_in_bfloat16
 from .cpu import CPUProgram
 from .gpu import GPUProgram
 from .gpu_kernels import emulating_kernel, torch_kernel
-from .program import Program, Request
+from .request import Request, has_gpu_job, has_job, is_transposed
 
+Program = CPUProgram | GPUProgram
 EXPERTS = "torch has no kernel that multiplies a stack of experts into float32"
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
@@ -65,5 +64,5 @@ def program_for(request: Request, backend: str) -> Program | None:
             if backend == "torch":
                 return None  # `contract` words the refusal
             why_emulated = str(reason)
-    in_bfloat16 = backend == "auto" and multiplies_in_bfloat16(contraction)
+    in_bfloat16 = backend == "auto" and device.multiplies_in_bfloat16(contraction)
     return GPUProgram(request, emulating_kernel(request, in_bfloat16), why_emulated)

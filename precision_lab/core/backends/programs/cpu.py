@@ -7,32 +7,28 @@ import numpy as np
 import torch
 
 from ...common.memory import require_memory
+from ...common.torch_private import dispatch_mode
 from ...formats import FP32
-from ...kernels import ScaleRule, drivers
-from ...kernels.grids import BF16_GRID, E4M3_GRID
+from ...kernels import drivers
+from ...kernels.allocation import allocator
+from ...kernels.grids import BF16_GRID, E4M3_GRID, GIVEN_RULE
 from ...kernels.jobs import NO_KEYS, SCALE, CastInputs, Stack
-from ...kernels.layout import allocator
-from ...kernels.maths.arithmetic import GIVEN
-from ...ops.casts.announcing import is_traced
 from ...ops.casts.quantize import choose_scales
-from ...ops.products.contraction import Contraction, Factor
-from ...ops.products.fp32 import fp32_matmul, fp32_matmuls
-from ...ops.products.operand import Ragged, dense_target, is_transposed, job_for, readable
-from ...ops.products.weight_cache import KnownScales
-from .program import Request
+from ...ops.matmul import fp32_matmul, fp32_matmuls
+from ...ops.products.contraction import IN_FLOAT32, Contraction, Factor
+from .request import Ragged, Request, dense_target, is_transposed, job_for, readable
+from .weight_cache import KnownScales
 
-KERNEL = "float32 matmul of the quantised values"
 FEW_TOKENS = 8  # up to this many rows are multiplied as the weight is read; beyond that, torch is faster
 SMALLEST_WEIGHT = 1 << 14  # values in a matrix that is worth that, or a place in the cache
 NO_SCALES, NO_FINGERPRINTS = (0, 0, 0, 0, 0), (0, 0)
-_GIVEN = ScaleRule(GIVEN, 1.0, 1.0)
 
 
 def _is_large(factor: Factor) -> bool:
     """Returns whether the loops of a weight take the factor's matrices. A dispatch mode cannot see them."""
     x = factor.tensor
     is_dense = x.dim() == 3 or x.is_contiguous() or x.mT.is_contiguous()
-    return x.is_cpu and x.shape[-2:].numel() >= SMALLEST_WEIGHT and is_dense and not is_traced()
+    return x.is_cpu and x.shape[-2:].numel() >= SMALLEST_WEIGHT and is_dense and dispatch_mode() is None
 
 
 def _few_tokens(right: Factor) -> int:
@@ -51,7 +47,9 @@ def product_of_values(contraction: Contraction) -> torch.Tensor:
     stack = Stack(rows, columns, 1, False, transposed, -1, -1)
     addresses = 0, 4, right.data_ptr(), *[0] * 11
     reading = 1, left.data_ptr(), out.data_ptr(), len(left), FEW_TOKENS, *NO_FINGERPRINTS
-    drivers.load("cpu.weights").read_weights(right.numel(), addresses, reading, 1.0, stack, _GIVEN, E4M3_GRID)
+    drivers.load("cpu.weights").read_weights(
+        right.numel(), addresses, reading, 1.0, stack, GIVEN_RULE, E4M3_GRID
+    )
     return out
 
 
@@ -66,7 +64,7 @@ class CPUCast:
         self._new_rotated = allocator(x.device, *layout[:2], torch.bfloat16)
         self._converts = readable(x, job.stack.is_transposed) is not x
         self._element_size = 2 if job.grid.eps >= BF16_GRID.eps else 4
-        self.settings = job.stack, _GIVEN if factor.scheme.chooses_scales_first else job.rule, job.grid
+        self.settings = job.stack, GIVEN_RULE if factor.scheme.chooses_scales_first else job.rule, job.grid
 
     def source(self, x: torch.Tensor, inputs: CastInputs) -> tuple[torch.Tensor, Any, Any]:
         """Returns the tensor that the loops read, and its `Addresses` before and after that of the values."""
@@ -89,7 +87,7 @@ class CPUCast:
     ) -> None:
         """Writes the values of a `source` to this address, or nowhere if that is 0."""
         (x, before, after), job = source, self.job
-        if self.settings[1] is _GIVEN:
+        if self.settings[1] is GIVEN_RULE:
             chosen, known = choose_scales(x, self._scheme, job.rule), known or KnownScales(job.stack, 0)
             known.keep(chosen.as_stored(job.stack.is_transposed))
             second_level: Any = chosen.outers if self._scheme.row_scaled else 1
@@ -104,7 +102,7 @@ class CPUCast:
 class CPUProgram:
     """A `Program` whose right operand is read only once if it has few tokens and its scales are known."""
 
-    backend, kernel, why_emulated = "emulated", KERNEL, ""
+    backend, kernel, why_emulated = "emulated", IN_FLOAT32, ""
     left_form: object
     kept_form: object
 
@@ -226,10 +224,8 @@ class CPUProgram:
         if values is None:
             return
         if self._ragged == 1:
-            lefts, rights = (
-                rows[:, :unrouted].split_with_sizes(sizes, 1),
-                values.mT[:unrouted].split_with_sizes(sizes),
-            )
+            lefts = rows[:, :unrouted].split_with_sizes(sizes, 1)
+            rights = values.mT[:unrouted].split_with_sizes(sizes)
             fp32_matmuls(zip(total.unbind(), lefts, rights, strict=True))
         else:
             outs, lefts = total[:unrouted].split_with_sizes(sizes), rows[:unrouted].split_with_sizes(sizes)

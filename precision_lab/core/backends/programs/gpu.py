@@ -8,11 +8,10 @@ import torch
 
 from ...formats import FP32
 from ...kernels import drivers
+from ...kernels.allocation import allocator
 from ...kernels.jobs import CastInputs, Job, Target
-from ...kernels.layout import allocator
-from ...ops.products.operand import job_for, readable
 from ..device import result_dtype
-from .program import Request
+from .request import Request, job_for, readable
 
 Stored = tuple[torch.Tensor, Any]  # an operand as a kernel reads it, and its scales or None
 

@@ -8,20 +8,16 @@ from torch.nn import functional
 from torch.nn.functional import ScalingType
 
 from ...kernels import drivers
+from ...kernels.allocation import allocator
 from ...kernels.jobs import ELEMENTS, UNSCALED, VALUES, Target
-from ...kernels.layout import allocator
-from ...ops.products.contraction import Factor
-from ...ops.products.fp32 import bf16_matmul, fp32_matmul
-from ...ops.products.operand import Ragged, dense_target, is_transposed
+from ...ops.matmul import bf16_matmul, fp32_matmul, matmul_under
+from ...ops.products.contraction import IN_BFLOAT16, IN_FLOAT32, Factor
 from ..device import is_unquantised, result_dtype
-from ..emulated import IN_BFLOAT16
 from ..torch_cuda.packing import TILE, is_stored_as_it_is
-from ..torch_cuda.plain import matmul_under, plain_flags
-from ..torch_cuda.product import require_torch_kernels
+from ..torch_cuda.product import plain_flags, require_torch_kernels
 from ..torch_cuda.scaled import accumulates_fast, common_scaling, describe, has_row_wise_kernel
-from .cpu import KERNEL
 from .gpu import Form, MatrixKernel, Stored, padded_target
-from .program import Request
+from .request import Ragged, Request, dense_target, is_transposed
 
 
 def _as_it_lies(factor: Factor, ragged: Ragged, dtype: torch.dtype, content: int) -> Target:
@@ -125,7 +121,7 @@ def emulating_kernel(request: Request, in_bfloat16: bool) -> MatrixKernel:
             scales = Target((request.experts or 1,), (1,), torch.float32) if has_scale else None
             forms.append(Form(_as_it_lies(factor, ragged, torch.bfloat16, UNSCALED), scales))
     left, right = forms
-    description, has_scales = IN_BFLOAT16 if in_bfloat16 else KERNEL, left.scales or right.scales
+    description, has_scales = IN_BFLOAT16 if in_bfloat16 else IN_FLOAT32, left.scales or right.scales
     if not request.experts and not has_scales:
         dtype = torch.bfloat16 if _sum_dtype(request) == torch.bfloat16 else torch.float32
         matmul = partial(bf16_matmul, dtype=dtype) if in_bfloat16 else fp32_matmul

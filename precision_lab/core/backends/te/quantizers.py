@@ -12,9 +12,8 @@ from ...kernels.choosing import on_tensors
 from ...kernels.layout import BlockScales
 from ...ops.casts.cast import cast, require_float_tensor
 from ...ops.casts.hadamard import rotate
-from ...ops.casts.quantize import Quantized
+from ...ops.casts.quantize import Quantized, WriteDetector
 from ...ops.casts.scheme import Scheme
-from ...ops.casts.write_detector import WriteDetector
 from ..device import require_cuda
 from .library import load, require_shape
 
@@ -161,7 +160,3 @@ def store(
         )
 
     return result, measured
-
-
-def te_quantize(x: torch.Tensor, scheme: Scheme, rule: kernels.ScaleRule, seed: int | None) -> Quantized:
-    return store(x, scheme, rule, seed)[1]()

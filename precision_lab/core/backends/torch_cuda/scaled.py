@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,9 +16,9 @@ from ...ops.products.contraction import Contraction
 from ...ops.products.tensor_core import row_scales
 from ..device import cuda_version, require_capability, split_accumulator
 from .packing import E2M1, Packed, pack
-from .plain import Kernel
 
 UNBLOCKED = (ScalingType.TensorWise, ScalingType.RowWise)
+Kernel = tuple[str, Callable[[], torch.Tensor]]  # a description, and a function that gives a @ b without c
 
 
 def _scaling_of(scheme: Scheme) -> ScalingType | None:

@@ -138,10 +138,8 @@ def _four_over_six(
         error_four = arithmetic.add_nvfp4_error(error_four, x, to_four, four, tensor_amax, rule, grid)
         error_six = arithmetic.add_nvfp4_error(error_six, x, to_six, six, tensor_amax, rule, grid)
     if height > 1:
-        error_four, error_six = (
-            lanes(np.float32, lane_sum(error_four)),
-            lanes(np.float32, lane_sum(error_six)),
-        )
+        error_four = lanes(np.float32, lane_sum(error_four))
+        error_six = lanes(np.float32, lane_sum(error_six))
     return where(error_four < error_six, to_four, to_six), where(error_four < error_six, four, six)
 
 
@@ -150,10 +148,8 @@ def _nvfp4_share(task: int, tasks: int, job: Nvfp4Job, rule: ScaleRule, grid: Gr
     """Chooses one task's share of the scales, a patch at a time. Each lane is a row of the patch."""
     scratch, amaxes = np.empty(2 * PATCH, np.float32), pointer(job.amaxes, np.float32)
     decodes, encodes = pointer(job.decodes, np.float32), pointer(job.encodes, np.float32)
-    grid, scale_grid = (
-        with_constants(grid, NEAREST_EVEN, True),
-        with_constants(scale_grid, NEAREST_EVEN, True),
-    )
+    grid = with_constants(grid, NEAREST_EVEN, True)
+    scale_grid = with_constants(scale_grid, NEAREST_EVEN, True)
     down, across = ceil_div(job.rows, LANES), ceil_div(job.columns, LANES)
     first, last = share(task, tasks, down * across)
     for t in range(first, last):

@@ -49,6 +49,6 @@ def _narrow(tasks: int, a: Any, b: Any, out: Any, pairs: Any, grid: Grid) -> Non
 
 
 def narrow(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, pairs: torch.Tensor, grid: Grid) -> None:
-    """Adds a @ b to `out`, rounding to the grid after each product. `pairs` comes from `batch_pairs`."""
+    """Adds a @ b to `out`, rounding to the grid after each product. `pairs` is as in `tensor_core`."""
     matrices = (x.view(-1, *x.shape[-2:]).numpy() for x in (a, b, out))
     _narrow(out.numel() * a.shape[-1], *matrices, pairs.numpy(), grid)

@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..layout import BlockScales, Layout, Pair
-from .simd import (
-    bits,
-    from_bits,
-    lane_numbers,
-    lanes,
-    load,
-    pointer,
-    store,
-)
+from ..layout import Layout, Pair
+from .simd import bits, from_bits, lane_numbers, lanes, load, pointer, store
 from .threads import inline
 
 Memory = tuple[int, int]  # an address, and the bytes in an element
@@ -27,17 +19,6 @@ Noise = tuple[int, int, int, int]
 
 def memory(x: torch.Tensor) -> Memory:
     return x.data_ptr(), x.itemsize
-
-
-def scale_memory(scales: BlockScales) -> tuple[int, int, int, int, float]:
-    """Returns the four addresses, with 0 for what is missing, and the second level if all blocks share it.
-
-    Kernels hold them among their other fields, since `prange` takes no tuple inside a tuple.
-    """
-    decodes, encodes, zero_points, outers = [0 if matrix is None else matrix.data_ptr() for matrix in scales]
-    if scales.outers is not None and scales.outers.numel() == 1:
-        return decodes, encodes, zero_points, 0, scales.outers.item()
-    return decodes, encodes, zero_points, outers, 1.0
 
 
 @inline

@@ -10,7 +10,7 @@ from ..jobs import AMAX, NO_KEYS, SCALE, TOTALS, Stack
 from ..layout import BlockScales, Layout, Pair
 from ..maths.arithmetic import DELAYED, FIXED, GIVEN, STOCHASTIC, TWO_LEVEL, Grid, ScaleRule
 from .bound import arithmetic
-from .memory import Memory, advanced, memory, noise_from, read, scale_memory
+from .memory import Memory, advanced, memory, noise_from, read
 from .rounding import RowAddresses, round_row, scale_address
 from .simd import (
     LANES,
@@ -73,10 +73,8 @@ def _block_amaxes(amaxes: Any, x: Memory, stride: int, block: Pair, rows: Pair, 
             merged = 1 << halved
             while merged < block[1]:
                 for j in range(0, width, 2 * LANES):
-                    low, high = (
-                        load(amaxes, blocks + j, width - j),
-                        load(amaxes, blocks + j + LANES, width - j - LANES),
-                    )
+                    low = load(amaxes, blocks + j, width - j)
+                    high = load(amaxes, blocks + j + LANES, width - j - LANES)
                     store(amaxes, blocks + (j >> 1), LANES, pair_max(low, high))
                 merged, width = 2 * merged, (width + 1) >> 1
             blocks += width
@@ -304,7 +302,7 @@ def quantize(
     key: Pair,
 ) -> Any:
     """Returns `Totals` as an array, after filling the values, the elements and the scales."""
-    totals, (*scale_addresses, outer) = np.zeros(TOTALS), scale_memory(scales)
+    totals, (scale_addresses, outer) = np.zeros(TOTALS), scales.in_memory()
     results = values.data_ptr(), *memory(elements), totals.ctypes.data
     addresses = *memory(x), *results, *NO_INPUTS, *scale_addresses, 0
     stack = Stack(layout.rows, layout.columns, 1, False, layout.column_step != 1, *block)

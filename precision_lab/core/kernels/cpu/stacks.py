@@ -10,9 +10,8 @@ from .simd import pointer
 from .threads import ceil_div, inline
 
 NO_INPUTS = 0, 0, 0  # no ends, history or slots
-NOTE = (
-    TOTALS + 1
-)  # a weight's note has its `Totals`, and then the history's scale, or NaN if it is out of date
+# A weight's note has its `Totals`, and then the history's scale, or NaN if it is out of date.
+NOTE = TOTALS + 1
 
 
 class Addresses(NamedTuple):
@@ -30,7 +29,7 @@ class Addresses(NamedTuple):
     ends: int  # these three are from `CastInputs`
     history: int
     slots: int
-    decodes: int  # these four are from `scale_memory`, and are inputs under the rule GIVEN
+    decodes: int  # these four are `BlockScales`, and are inputs under the rule GIVEN
     encodes: int
     zero_points: int
     outers: int

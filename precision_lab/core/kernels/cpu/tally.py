@@ -98,11 +98,9 @@ def tally_run(
     if arithmetic.float32_suffices(lane_max(amax), lane_sum(sums[0] + sums[2] + sums[3] + sums[4])):
         _add_up(totals, (*counts, no_count, no_count), sums, lane_max(amax))
         return
-    counts, special, wide_sums = (
-        (no_count, no_count, no_count),
-        (no_count, no_count),
-        (wide_zero, wide_zero, wide_zero, wide_zero, wide_zero),
-    )
+    counts = (no_count, no_count, no_count)
+    special = (no_count, no_count)
+    wide_sums = (wide_zero, wide_zero, wide_zero, wide_zero, wide_zero)
     for i in range(start, stop, LANES):
         exact, element, value = _read_all(x, elements, values, i, stop - i)
         exact, value, special = arithmetic.set_aside(exact, value, special)

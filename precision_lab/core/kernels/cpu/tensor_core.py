@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numba import prange
 
-from ..layout import Operand
+from ..layout import KeyTiles, Operand
 from ..maths.accumulation import CoreStep
 from ..maths.arithmetic import DIRECTED, Grid
 from .bound import arithmetic
@@ -65,10 +65,8 @@ def _pack(
 ) -> bool:
     """Returns whether float32 can multiply a panel exactly, after filling its values and its powers."""
     values, powers, filled = panel[0], panel[1], min(depth, k - start)
-    origin, width = (
-        matrix * x.rows * k + first * x.row_stride + start * x.k_stride,
-        ceil_div(count, LANES) * LANES,
-    )
+    origin = matrix * x.rows * k + first * x.row_stride + start * x.k_stride
+    width = ceil_div(count, LANES) * LANES
     if x.row_stride != 1:
         for i in range(count):
             for t in range(0, filled, LANES):
@@ -288,12 +286,8 @@ def _promote(result: Any, running: Any, scales: Any, height: int, width: int, st
             left = right = lanes(np.float32, 1.0)
             if not step.scales_inside:
                 left, right = broadcast(scales, i), load(scales[1], j - i * SIDE, LANES)
-            store(
-                result,
-                j,
-                LANES,
-                arithmetic.promote(load(result, j, LANES), load(running, j, LANES), left, right),
-            )
+            total = arithmetic.promote(load(result, j, LANES), load(running, j, LANES), left, right)
+            store(result, j, LANES, total)
             store(running, j, LANES, lanes(np.float32, 0.0))
 
 
@@ -313,9 +307,36 @@ def _operand_memory(x: Operand) -> OperandMemory:
     return OperandMemory(x.elements.data_ptr(), x.elements.itemsize, *x.geometry, scales, x.lowest, x.highest)
 
 
-def product(
+def _add_product(
     a: Operand, b: Operand, out: torch.Tensor, pairs: torch.Tensor, step: CoreStep, grid: Grid
 ) -> None:
-    """Adds a @ bᵀ to `out`, as the tensor core would. `pairs` comes from `batch_pairs`."""
     k, sums = a.elements.shape[-1], out.numpy().reshape(-1, *out.shape[-2:])
     _product(out.numel() * k // 4, _operand_memory(a), _operand_memory(b), sums, pairs.numpy(), k, step, grid)
+
+
+def product(
+    a: Operand,
+    b: Operand,
+    out: torch.Tensor,
+    pairs: torch.Tensor,
+    step: CoreStep,
+    grid: Grid,
+    tiles: KeyTiles | None = None,
+    rescales: torch.Tensor | None = None,
+) -> None:
+    """Adds a @ bᵀ to `out`, as the tensor core would. `pairs` numbers the operands of each matrix."""
+    if tiles is None:
+        return _add_product(a, b, out, pairs, step, grid)
+    length, is_promoted, promoted = tiles.length, tiles.promote_every > tiles.length, torch.zeros_like(out)
+    starts = range(0, a.elements.shape[-1], length)
+    for turn, start in enumerate(starts if tiles.forwards else reversed(starts)):
+        left, right = (x.terms(start, start + length, step.scale_length).contiguous() for x in (a, b))
+        _add_product(left, right, out, pairs, step, grid)
+        if is_promoted and (tiles.first + start + tiles.forwards * length) % tiles.promote_every == 0:
+            promoted.add_(out)
+            out.zero_()
+        if rescales is not None and turn < len(starts) - 1:
+            out.mul_(rescales[..., turn, None])
+            if is_promoted:
+                promoted.mul_(rescales[..., turn, None])
+    out.add_(promoted)

@@ -23,11 +23,9 @@ def _clipping_errors(
     """
     count, length, pieces = revealed(sizes)
     piece = tl.program_id(0).to(tl.int64) * GROUP + tl.arange(0, GROUP)[:, None]
-    block, start, number = (
-        piece // pieces,
-        piece % pieces * arithmetic.PIECE,
-        tl.arange(0, arithmetic.CANDIDATES)[None, :],
-    )
+    block = piece // pieces
+    start = piece % pieces * arithmetic.PIECE
+    number = tl.arange(0, arithmetic.CANDIDATES)[None, :]
     inside = block < count
     low, high, largest = [tl.load(ranges + 3 * block + k, inside, 0.0) for k in (0, 1, 2)]
     ratios = arithmetic.clipping_ratio(largest, step, number.to(tl.float32))
@@ -70,10 +68,8 @@ def _nvfp4_scales(
     rows, columns, row_step, column_step, height, plane_step, down_step, across_step = revealed(sizes)
     patch, across = tl.program_id(0).to(tl.int64) * GROUP + tl.arange(0, GROUP)[:, None], tl.cdiv(columns, 16)
     row, block = patch // across * 16 + tl.arange(0, 16)[None, :], patch % across
-    start, remaining = (
-        row * row_step + block * 16 * column_step,
-        tl.where(row < rows, columns - block * 16, 0),
-    )
+    start = row * row_step + block * 16 * column_step
+    remaining = tl.where(row < rows, columns - block * 16, 0)
     tensor_amax = tl.load(amaxes + tl.minimum(row, rows - 1))
     amax = like(tensor_amax, 0.0)
     for j in range(16):
@@ -95,10 +91,8 @@ def _nvfp4_scales(
             error_four, error_six = _sum_of_rows(error_four), _sum_of_rows(error_six)
         encode = tl.where(error_four < error_six, to_four, to_six)
         decode = tl.where(error_four < error_six, four, six)
-    address, has_scale = (
-        planes + row // height * down_step + block * across_step,
-        (row < rows) & (row % height == 0),
-    )
+    address = planes + row // height * down_step + block * across_step
+    has_scale = (row < rows) & (row % height == 0)
     tl.store(address, decode, has_scale)
     tl.store(address + plane_step, encode, has_scale)
 
@@ -114,14 +108,5 @@ def nvfp4_scales(
 ) -> None:
     patches = triton.cdiv(x.shape[0], NVFP4_BLOCK) * triton.cdiv(x.shape[1], NVFP4_BLOCK)
     sizes = hidden((*x.shape, *x.stride(), height, *planes.stride()))
-    launch(
-        _nvfp4_scales,
-        triton.cdiv(patches, GROUP.value),
-        planes,
-        memory(x),
-        amaxes,
-        sizes,
-        rule,
-        grid,
-        scale_grid,
-    )
+    programs = triton.cdiv(patches, GROUP.value)
+    launch(_nvfp4_scales, programs, planes, memory(x), amaxes, sizes, rule, grid, scale_grid)

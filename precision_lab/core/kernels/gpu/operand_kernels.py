@@ -124,9 +124,8 @@ def _blocks(place: Lanes, left: Lanes, tiling: tl.constexpr) -> Lanes:
     """Returns the block of each of a tile's parts, down and across."""
     tops = place.top + tl.arange(0, tiling.height // tiling.part_height) * tiling.part_height
     lefts = left + tl.arange(0, tiling.width // tiling.part_width) * tiling.part_width
-    return (tops // tiling.block_height)[:, None, None, None], (lefts // tiling.block_width)[
-        None, None, :, None
-    ]
+    down, across = tops // tiling.block_height, lefts // tiling.block_width
+    return down[:, None, None, None], across[None, None, :, None]
 
 
 @triton.jit
@@ -264,11 +263,8 @@ def _cast(program: Lanes, tensors: Lanes, settings: Lanes, tiling: tl.constexpr)
             elif scales is not None:
                 rows, columns, row_step, column_step = _in_int32(scale_sizes)
                 down, across = _blocks(place, left, tiling)
-                tl.store(
-                    scales + down * row_step + across * column_step,
-                    decode,
-                    (down < rows) & (across < columns),
-                )
+                has_scale = (down < rows) & (across < columns)
+                tl.store(scales + down * row_step + across * column_step, decode, has_scale)
 
             tile_amax = tl.max(part_amaxes)
             tile_sums, tile_special = tally_tile(

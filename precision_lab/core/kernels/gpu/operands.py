@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import triton
 
+from ..allocation import Zeros
 from ..jobs import ROTATED, Job
 from ..layout import Pair
 from ..maths.arithmetic import DELAYED, FIXED, STOCHASTIC, TWO_LEVEL
-from ..zeros import Zeros
 from . import operand_kernels
 from .launching import Launch, hidden
 from .operand_kernels import Sizes, Tiling, cast_operands, measure_operands
@@ -61,9 +61,8 @@ class _Passes:
         knows_scale = kind == FIXED or (kind == DELAYED and job.has_history)
         if kind == TWO_LEVEL or (not knows_scale and (block[0] > tile[0] or block[1] > tile[1])):
             block = (WHOLE, WHOLE) if kind == TWO_LEVEL else block
-            bands = (stack.rows if stack.is_ragged else stack.rows * stack.matrices) // block[
-                0
-            ] + stack.matrices
+            all_rows = stack.rows if stack.is_ragged else stack.rows * stack.matrices
+            bands = all_rows // block[0] + stack.matrices
             self.amaxes = triton.next_power_of_2(max(bands * triton.cdiv(stack.columns, block[1]), 4))
         elif job.rotation is None:
             return None

@@ -6,12 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ..jobs import SCALE
 from ..layout import BlockScales, Layout, Pair
 from ..maths.arithmetic import FIXED, GIVEN, TWO_LEVEL, Grid, ScaleRule
 from .bound import arithmetic
 from .launching import VECTOR, Launch, hidden, is_plain_float, memory, narrowed, read, revealed, write
 from .primitives import Lanes, bits, like, maximum
-from .tally import add_totals, amax_of, tally_tile, zero_totals
+from .tally import add_totals, amax_of, tally_tile
 from .tiles import PATCH_AXIS, WARPS, Tiling, block_amaxes, fills_tile, locate, patch_amaxes, tiling
 
 # In a block of up to this many tiles, each tile reads the others from the cache to find the block's amax.
@@ -180,10 +181,8 @@ def quantize(
         amaxes = _find_amaxes(x, tiles)
     if rule.kind == TWO_LEVEL:
         tensor_amax = _find_amaxes(x, tiling(layout.flat, layout.flat[:2]))
-    totals = zero_totals(x)
-    tensors, launch = (
-        (values, scales.decodes, totals, amaxes, tensor_amax),
-        _launch(tiles, rule, grid, scale_grid),
-    )
+    totals = x.new_zeros(SCALE, dtype=torch.float64)
+    tensors = (values, scales.decodes, totals, amaxes, tensor_amax)
+    launch = _launch(tiles, rule, grid, scale_grid)
     launch(tensors, memory(x), memory(elements), given, hidden((tiles.pieces, *key)))
     return totals

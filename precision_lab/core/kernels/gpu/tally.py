@@ -57,9 +57,8 @@ def _tally_any_values(x: Lanes, element: Lanes, value: Lanes, grid: Grid, vector
     gain, unit = from_bits(bits(like(power, arithmetic.INF)) - bits(power)), power.to(tl.float64) * 0.5
     totals = _tally(x * gain, element, value * gain, grid, vector).to(tl.float64)
     both = tl.sum(special[0] + (special[1] << 16)).to(tl.int64)
-    return totals * tl.where(k < 3, 1.0, tl.where(k == 4, unit, unit * unit)), (both & 0xFFFF) + (
-        both >> 16 << 32
-    )
+    totals *= tl.where(k < 3, 1.0, tl.where(k == 4, unit, unit * unit))
+    return totals, (both & 0xFFFF) + (both >> 16 << 32)
 
 
 @triton.jit
@@ -106,10 +105,6 @@ def add_row_squares(sums: Lanes, x: Lanes, errors: Lanes, has_row: Lanes) -> Non
     tl.atomic_add(sums + tl.arange(0, 2)[None, :], squares * unit * unit, has_row, sem="relaxed")
 
 
-def zero_totals(x: torch.Tensor) -> torch.Tensor:
-    return x.new_zeros(SCALE, dtype=torch.float64)
-
-
 @triton.jit
 def _measure(totals: Lanes, stored: Lanes, axes: Lanes, grid: Grid, shape: tl.constexpr) -> None:
     offsets = locate(tl.program_id(0), axes, shape)
@@ -120,6 +115,6 @@ def _measure(totals: Lanes, stored: Lanes, axes: Lanes, grid: Grid, shape: tl.co
 
 def measure(x: torch.Tensor, elements: torch.Tensor, values: torch.Tensor, grid: Grid) -> torch.Tensor:
     tiles = tiling(Layout(1, x.numel(), x.numel(), 1), (1, TILE))
-    totals, stored = zero_totals(x), (memory(x), memory(elements), memory(values))
+    totals, stored = x.new_zeros(SCALE, dtype=torch.float64), (memory(x), memory(elements), memory(values))
     launch(_measure, tiles.programs, totals, stored, tiles.axes, grid, tiles.shape, num_warps=WARPS)
     return totals

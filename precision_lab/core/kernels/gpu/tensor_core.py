@@ -7,8 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..key_tiles import KeyTiles
-from ..layout import Operand
+from ..layout import KeyTiles, Operand
 from ..maths.accumulation import CoreStep
 from ..maths.arithmetic import Grid
 from .bound import arithmetic

@@ -122,8 +122,8 @@ def _block_bits(axes: Lanes) -> Lanes:
 
 
 @triton.jit
-def locate(tile: Lanes, axes: Lanes, shape: tl.constexpr, part: Lanes = 0, parts: tl.constexpr = 1) -> Lanes:
-    """Returns the `TileOffsets` of a tile, or of one of several equal parts of its patches."""
+def locate(tile: Lanes, axes: Lanes, shape: tl.constexpr) -> Lanes:
+    """Returns the `TileOffsets` of a tile."""
     down, across = Axis(*revealed(axes[0])), Axis(*revealed(axes[1]))
     length, width = in_vectors(across.length, shape[3]), in_vectors(across.block, shape[3])
     across = Axis(length, across.step, width, *across[3:])
@@ -132,7 +132,7 @@ def locate(tile: Lanes, axes: Lanes, shape: tl.constexpr, part: Lanes = 0, parts
     group, piece = tile // pieces, tile % pieces
 
     # A patch's number has four fields, from the top: its block down and across, then its place in that block.
-    patch = (tl.arange(0, shape[0] // parts) + shape[0] * part // parts).expand_dims((ROW_AXIS, 2))
+    patch = tl.arange(0, shape[0]).expand_dims((ROW_AXIS, 2))
     block_bits = (down.patch_bits + across.patch_bits).to(tl.int32)
     block = patch >> block_bits
     block_down, patch_down = block >> across.group_bits.to(tl.int32), patch >> across.patch_bits.to(tl.int32)

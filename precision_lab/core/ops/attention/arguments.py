@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 
-from ...common.errors import require_integer
-from ..casts.cast import is_causal_bias, require_float_tensor
+from ...common.errors import optional_integer, require_flag
+from ..casts.cast import is_causal_bias, require_float_tensor, require_one_device
 
 CPU_BAND, GPU_BAND = 1 << 18, 1 << 26  # scores at a time: to stay in cache, and to bound the memory
 FEWEST_ROWS = 64  # below this, reading the keys takes longer than multiplying them
@@ -106,10 +105,6 @@ class AttentionArguments:
             unseen = hidden if unseen is None else hidden | unseen
         return None if unseen is None else unseen.expand(*self.k.shape[:2], 1, 1, keys).mT
 
-    @cached_property
-    def _can_have_empty_rows(self) -> bool:
-        return self.mask is not None or self.window is not None
-
     def probabilities(self, scores: torch.Tensor, band: Band) -> torch.Tensor:
         """Returns the softmax of a band's scaled scores, which it overwrites.
 
@@ -123,7 +118,7 @@ class AttentionArguments:
                 scores.add_(mask)
         if self.causal or self.window:
             self._hide_by_position(scores, band)
-        if not self._can_have_empty_rows:
+        if self.mask is None and self.window is None:  # then no row is empty
             return scores.softmax(-1)
         return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
 
@@ -190,8 +185,7 @@ def as_arguments(
         raise ValueError(
             f"k and v need the same number of tokens, on the axis before last. They are {shapes}."
         )
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, not {causal!r}.")
+    require_flag("causal", causal)
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise ValueError(f"scale must be a finite number, not {scale!r}.")
     if is_causal_bias(type(mask)):
@@ -200,8 +194,7 @@ def as_arguments(
         mask = require_float_tensor(mask, "mask")
     elif mask is not None and not (isinstance(mask, torch.Tensor) and mask.dtype == torch.bool):
         raise TypeError("mask must be a tensor of bools, True where a key is seen, or of floats to add.")
-    if len(devices := {str(x.device) for x in (*given, mask) if x is not None}) > 1:
-        raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")
+    require_one_device(*given, mask)
 
     axes = max(x.dim() for x in given)
     q, k, v = (_with_axes(x, max(axes, 4)) for x in given)
@@ -237,7 +230,7 @@ def as_arguments(
         grouped(v, 1),
         mask,
         causal,
-        None if window is None else require_integer("window", window, 1),
+        optional_integer("window", window, 1),
         1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale),
         (*scores_shape[:-1], v.shape[-1])[-axes:],
     )

@@ -16,9 +16,8 @@ from ...kernels import choosing
 from ...kernels.layout import BlockScales
 from ...kernels.maths import arithmetic
 from ..casts.cast import rounded
-from ..casts.delayed import Delayed
+from ..casts.delayed import Delayed, Quantizer, Scaling
 from ..casts.quantize import Quantized, quantize_by_rule
-from ..casts.quantizer import Quantizer, Scaling
 from ..casts.scheme import Scheme
 from ..casts.user_function import OUTSIDE_A_RUN
 from ..products.contraction import Factor
@@ -89,7 +88,7 @@ class Caster:
         """
         quantizer: Quantizer = getattr(self.settings, tensor)
         if not has_one_scale(quantizer):
-            return BandScaling(*quantizer.scaling(None))
+            return BandScaling(quantizer.scheme, quantizer.rule)
         # Only a margin makes a delayed scaling read the tensor. Without one it has a scale, or gives a rule.
         reads_amax = isinstance(quantizer, Delayed) and quantizer.margin
         scheme, rule = self._scaling(tensor, amax().float().reshape(1) if reads_amax else torch.empty(0))

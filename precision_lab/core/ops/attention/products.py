@@ -9,10 +9,9 @@ import torch
 from torch.nn.functional import pad
 
 from ... import kernels
-from ...kernels.key_tiles import KeyTiles, tiled_product
-from ...kernels.layout import Operand
+from ...kernels.layout import KeyTiles, Operand
 from ..casts.cast import cast
-from ..products.fp32 import bf16_matmul, fp32_matmul
+from ..matmul import bf16_matmul, fp32_matmul
 from ..products.tensor_core import CoreProgram, operand, row_scales
 from .casting import BandScaling, Caster, Stored
 from .settings import NO_CAST, CorePrograms
@@ -59,9 +58,7 @@ class ProductOperand(NamedTuple):
         """Returns the part at this index, which leaves the reduction whole."""
         if self.core is None or self.outer is None:
             return self.viewed(lambda x: x[index])
-        scales = None if self.core.scales is None else self.core.scales[index]
-        core = self.core._replace(elements=self.core.elements[index], scales=scales)
-        return ProductOperand(self.values[index], core, self.outer[index])
+        return ProductOperand(self.values[index], self.core.mapped(lambda x: x[index]), self.outer[index])
 
     def terms(self, start: int, stop: int, program: CoreProgram | None) -> "ProductOperand":
         """Returns a part of the reduction. `start` must be the start of a block."""
@@ -69,11 +66,6 @@ class ProductOperand(NamedTuple):
             return self.viewed(lambda x: x[..., start:stop])
         core = self.core.terms(start, stop, program.step.scale_length)
         return ProductOperand(self.values[..., start:stop], core, self.outer)
-
-
-def has_bfloat16_cores(device: torch.device) -> bool:
-    """Returns whether this CUDA card has NVIDIA's tensor cores for bfloat16."""
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -262,5 +254,6 @@ class Products:
         maxima = p.maxima if p.maxima is None or tiles.forwards else p.maxima.flip(-1)  # in the order of work
         rescales = None if maxima is None else (maxima[..., :-1] / maxima[..., 1:]).contiguous()
         a, b = left.core.contiguous(), v.core.contiguous()
-        total = _scaled_back(tiled_product(a, b, program.step, program.grid, tiles, rescales), left, v)
+        total = kernels.tiled_product(a, b, program.step, program.grid, tiles, rescales)
+        total = _scaled_back(total, left, v)
         return total if maxima is None else total.mul_(maxima[..., -1:])

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ...common.display import Displayed
-from ...common.errors import require_choice, require_integer
+from ...common.errors import optional_integer, require_choice, require_flag, require_integer
 from ...formats import FP32
 from ...hardware import GPU
-from ..casts.custom import Custom, SchemeOrFunction, as_scheme, element_bits
-from ..casts.delayed import Delayed
-from ..casts.quantizer import Quantizer
+from ..casts.custom import Custom, SchemeOrFunction, element_bits
+from ..casts.delayed import Delayed, Quantizer, as_quantizer
 from ..casts.scheme import Scheme, get_scheme
-from ..casts.scheme_checks import checked_flag
 from ..casts.user_function import asks_for
-from ..products.contraction import check_rotation, require_no_function
+from ..products.contraction import check_promotion, check_rotation, require_no_function
 from ..products.tensor_core import CoreProgram, make_program
 
 Cast = SchemeOrFunction | Quantizer
@@ -94,23 +92,21 @@ class Attention(Displayed):
         promote_every: int | None = None,
         kernel: str = "flash",
     ) -> None:
-        shared = _as_quantizer(inputs)
+        shared = as_quantizer(inputs)
         given = {"q": q, "k": k, "v": v, "p": p, "out": out, "do": do, "ds": ds, "dqkv": dqkv}
         for name, cast in given.items():
             default = _by_rows(shared) if name in ("p", "ds") else shared
-            vars(self)[name] = default if cast is None else _as_quantizer(cast)
+            vars(self)[name] = default if cast is None else as_quantizer(cast)
         require_choice("scales", scales, SCALES)
         require_choice("kernel", kernel, KERNELS)
         vars(self).update(
             scales=scales,
             kernel=kernel,
-            smooth_k=checked_flag("smooth_k", smooth_k),
-            normalize_p=checked_flag("normalize_p", normalize_p),
+            smooth_k=require_flag("smooth_k", smooth_k),
+            normalize_p=require_flag("normalize_p", normalize_p),
             tile=require_integer("tile", tile, 1),
+            promote_every=optional_integer("promote_every", promote_every, 1),
         )
-        if promote_every is not None:
-            promote_every = require_integer("promote_every", promote_every, 1)
-        vars(self).update(promote_every=promote_every)
         self._check_scales()
         self._check_tiles()
         if self.is_cudnn:
@@ -212,11 +208,8 @@ class Attention(Displayed):
     def core_programs(self, gpu: GPU | None) -> CorePrograms | None:
         """Returns how the GPU's tensor cores run both products, or None with no GPU, for float32 sums."""
         every = self.promote_every
+        check_promotion(gpu, every)
         if gpu is None:
-            if every:
-                raise ValueError(
-                    "promote_every describes a tensor core's accumulator. Name the GPU with hardware=."
-                )
             return None
         q, k, v, p = (self.scheme_in_a_head(name, getattr(self, name).scheme, 2) for name in (*INPUTS, "p"))
         for pair in (q, k), (p, v):
@@ -269,10 +262,6 @@ def has_one_scale(cast: Quantizer) -> bool:
     """Returns whether a whole tensor shares one scale that is not fixed beforehand."""
     scheme = cast.scheme
     return scheme.block is None and not isinstance(scheme.scale, float) and not isinstance(scheme, Custom)
-
-
-def _as_quantizer(given: Any) -> Quantizer:
-    return given if isinstance(given, Delayed) else as_scheme(given)
 
 
 def _by_rows(cast: Quantizer) -> Quantizer:

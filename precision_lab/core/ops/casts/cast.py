@@ -3,14 +3,16 @@
 import secrets
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ... import kernels
+from ...common import torch_private
 from ...common.errors import require_choice, require_integer
 from ...formats import FP32, Format, FormatLike, get_format
-from .announcing import announced
+
+Returned = TypeVar("Returned")
 
 
 def is_causal_bias(kind: type) -> bool:
@@ -47,6 +49,11 @@ def require_float_tensor(x: Any, name: str = "x") -> torch.Tensor:
     return x.resolve_neg() if x.is_neg() else x
 
 
+def require_one_device(*operands: torch.Tensor | None) -> None:
+    if len(devices := {str(x.device) for x in operands if x is not None}) > 1:
+        raise ValueError(f"The operands are on different devices: {', '.join(sorted(devices))}.")
+
+
 def resolve_saturate(format: Format, saturate: bool | None) -> bool:
     """Returns the checked `saturate`, or the format's default if it is None."""
     if saturate is None:
@@ -65,6 +72,18 @@ def resolve_seed(rounding: str, seed: int | None) -> int | None:
     if seed is not None:
         raise ValueError(f"A seed has no effect with rounding={rounding!r}. Use rounding='stochastic'.")
     return None
+
+
+def announced(
+    name: str, kernel: Callable[[torch.Tensor], Returned], x: torch.Tensor, format: Format, rounding: str
+) -> Returned:
+    """Returns `kernel(x)`, and tells a running audit that its first tensor is x rounded to the format.
+
+    An audit cannot see a kernel by itself, since kernels work on raw memory.
+    """
+    if run := getattr(torch_private.dispatch_mode(), "run_kernel", None):
+        return run(name, kernel, x, format, rounding)
+    return kernel(x)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -16,13 +16,11 @@ from ...common.display import number
 from ...formats import FP32
 from ...kernels.layout import as_matrix
 from .cast import require_float_tensor
-from .explain import flat_index
-from .explain_function import FunctionExplanation
-from .quantize import Quantized
+from .explain import explain_function
+from .quantize import Quantized, WriteDetector
 from .scheme import Scheme, SchemeLike, get_scheme
 from .stats import amax
 from .user_function import OUTSIDE_A_RUN, Context, as_result, asks_for, call_on_copies, function_name
-from .write_detector import WriteDetector
 
 PLAIN = get_scheme(FP32)
 
@@ -136,10 +134,7 @@ class CustomQuantized(Quantized):
     """
 
     def explain(self, index: int | tuple[int, ...]) -> Any:
-        shape = tuple(self.values.shape)
-        full_index = tuple(map(int, np.unravel_index(flat_index(index, shape), shape)))
-        original, value = float(self.source[full_index].float()), float(self.values[full_index])
-        return FunctionExplanation(full_index, str(self.scheme), original, value, self.scheme.grid.clips_at)
+        return explain_function(self, index)
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         for name, text in self.stats._rows():

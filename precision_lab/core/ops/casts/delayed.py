@@ -13,12 +13,13 @@ from ...common.errors import require_choice, require_integer
 from ...formats import Format, FormatLike
 from ...kernels import ScaleRule
 from ...kernels.maths.arithmetic import DELAYED, FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL, INF
+from .custom import SchemeOrFunction, as_scheme
 from .quantize import Quantized, quantize_by_rule
-from .quantizer import Scaling
 from .scheme import Scheme, reciprocal
 
 ALGORITHMS = ("max", "most_recent")
 STATE_VERSION = 1
+Scaling = tuple[Scheme, ScaleRule]  # all that one call of the quantising kernel needs
 
 
 @lru_cache(maxsize=1 << 12)  # a large mixture of experts has thousands of scales, which seldom change
@@ -187,9 +188,6 @@ class Delayed:
     def scheme(self) -> Scheme:
         return Scheme(self.format)
 
-    def scaling(self, state: DelayedScaler) -> Scaling:
-        return _fixed_scaling(self.format, state.encode_scale)
-
     def scaling_at(self, encode_scale: float, x: torch.Tensor) -> Scaling:
         """Returns the scaling with this encode scale or, if that is 0, the one from x."""
         return _fixed_scaling(self.format, encode_scale) if encode_scale else self.scaling_from(x)
@@ -197,13 +195,22 @@ class Delayed:
     def scaling_from(self, x: torch.Tensor) -> Scaling:
         """Returns the scaling that x would get if its own amax were the whole history."""
         if not self.margin:  # the kernel then finds the amax in the same call
-            return self.scheme.scaling(None)
+            return self.scheme, self.scheme.rule
         scaler = DelayedScaler(self.format, 1, self.algo, self.margin)
         scaler.quantize(x)
         scaler.update()
-        return self.scaling(scaler)
+        return _fixed_scaling(self.format, scaler.encode_scale)
 
     def describe(self) -> str:
         return f"{self.format}, delayed ({self.algo} of {self.history}, margin {self.margin})"
 
     __str__ = describe
+
+
+# How a recipe says that one operand is stored. Both have a `format`, a `rule`, `describe`, the `scheme` that
+# decides which kernels can multiply the operand, and `has_state`: whether a run keeps a history for it.
+Quantizer = Scheme | Delayed
+
+
+def as_quantizer(given: SchemeOrFunction | Delayed) -> Quantizer:
+    return given if isinstance(given, Delayed) else as_scheme(given)

@@ -17,8 +17,41 @@ from ...kernels.maths import arithmetic, elements
 CHANGED = "The input has been changed in place since it was quantised. Quantise it again."
 
 
+class _OneValue(Displayed):
+    """What became of one value."""
+
+    index: tuple[int, ...]
+    input: float
+    value: float
+    outcome: str  # "exact", "rounded", "clipped", "flushed", "overflowed" or "not finite"
+
+    def _title(self) -> str:
+        return f"The value at {list(self.index)}: {self.outcome}"
+
+    def _error_rows(self) -> Iterator[tuple[str, str]]:
+        if self.input and math.isfinite(self.input):
+            error = self.value - self.input
+            yield "error", f"{error:.3g}, or {percent(abs(error / self.input))}"
+
+
 @dataclass(repr=False)
-class Explanation(Displayed):
+class FunctionExplanation(_OneValue):
+    """One value before and after a user's function."""
+
+    index: tuple[int, ...]
+    name: str
+    input: float
+    value: float
+    outcome: str
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield "input", f"{self.input:.9g}"
+        yield self.name, f"gives {self.value:.9g}"
+        yield from self._error_rows()
+
+
+@dataclass(repr=False)
+class Explanation(_OneValue):
     """One value's steps through a quantisation: scaling, rounding and scaling back."""
 
     index: tuple[int, ...]
@@ -35,11 +68,8 @@ class Explanation(Displayed):
     scale: float
     tensor_scale: float
     value: float
-    outcome: str  # "exact", "rounded", "clipped", "flushed", "overflowed" or "not finite"
+    outcome: str
     zero_point: float = 0.0  # `scaled`, its neighbours and `element` include it
-
-    def _title(self) -> str:
-        return f"The value at {list(self.index)}: {self.outcome}"
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield "input", f"{self.input:.9g}, in block {list(self.block)} whose amax is {self.block_amax:.9g}"
@@ -57,9 +87,7 @@ class Explanation(Displayed):
         outer = f" × {self.tensor_scale:.9g}" if self.tensor_scale != 1 else ""
         unshift = f"less {self.zero_point:g}, " if self.zero_point else ""
         yield "scale back", f"{unshift}× {self.scale:.9g}{outer} = {self.value:.9g}"
-        if self.input and math.isfinite(self.input):
-            error = self.value - self.input
-            yield "error", f"{error:.3g}, or {percent(abs(error / self.input))}"
+        yield from self._error_rows()
 
 
 def flat_index(index: Any, shape: tuple[int, ...]) -> int:
@@ -151,3 +179,11 @@ def explain(q: Any, index: Any) -> Explanation:
         outcome=_outcome(x, element, value, grid),
         zero_point=float(zero_point),
     )
+
+
+def explain_function(q: Any, index: Any) -> FunctionExplanation:
+    """Returns what a user's function made of one value. Only its result can be seen."""
+    shape = q.values.shape
+    index = tuple(map(int, np.unravel_index(flat_index(index, shape), shape)))
+    x, value = float(q.source[index].float()), float(q.values[index])
+    return FunctionExplanation(index, str(q.scheme), x, value, _outcome(x, value, value, q.scheme.grid))

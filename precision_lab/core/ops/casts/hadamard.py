@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from ...kernels.layout import as_matrix
-from ..products.fp32 import fp32_matmul
+from ..matmul import fp32_matmul
 
 SIZES = (16, 32, 64, 128, 256)
 CPU_CHUNK, GPU_CHUNK = 1 << 20, 1 << 26  # about this many values are rotated at a time

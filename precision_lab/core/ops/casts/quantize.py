@@ -11,19 +11,38 @@ import torch
 from ... import kernels
 from ...common.display import Displayed
 from ...common.memory import require_memory
+from ...common.torch_private import version_of
 from ...formats import BF16
 from ...kernels import choosing
 from ...kernels.layout import BlockScales, as_matrix
 from ...kernels.maths import arithmetic
 from ...kernels.mps import in_float64
-from .announcing import announced
-from .cast import cast, require_float_tensor, resolve_seed
+from .cast import announced, cast, require_float_tensor, resolve_seed
 from .explain import CHANGED, Explanation, explain
 from .hadamard import rotate
-from .scale_function import scales_from_function
 from .scheme import Scheme
 from .stats import QuantizeStats, amax
-from .write_detector import WriteDetector
+from .user_function import scales_from_function
+
+
+class WriteDetector:
+    """A tensor, and whether it has been written to since this was made.
+
+    It reads torch's version counter, which inference tensors lack and writes through `.data` skip.
+    """
+
+    __slots__ = ("_version", "tensor")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self._version = None if tensor.is_inference() else version_of(tensor)
+
+    @property
+    def changed(self) -> bool:
+        return self._version is not None and self._version != version_of(self.tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WriteDetector, (self.tensor,)  # a copy has a counter of its own
 
 
 @dataclass(repr=False, eq=False)

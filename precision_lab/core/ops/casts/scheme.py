@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ... import kernels
-from ...common.errors import require_choice
+from ...common.errors import require_choice, require_flag
 from ...formats import (
     BF16,
     E4M3,
@@ -22,12 +22,12 @@ from ...formats import (
     format_code,
     get_format,
 )
+from ...kernels.grids import GIVEN_RULE
 from ...kernels.maths import arithmetic
 from . import scheme_checks as checks
 from .cast import resolve_saturate
 from .hadamard import SIZES
-from .scale_function import ScaleFunction
-from .user_function import function_name
+from .user_function import ScaleFunction, function_name
 
 SCALE_RULES = {
     "fp32": arithmetic.QUOTIENT,
@@ -120,11 +120,11 @@ class Scheme:
             rounding=rounding,
             hadamard=checks.checked_hadamard(hadamard),
             saturate=resolve_saturate(format, saturate),
-            zero_point=checks.checked_flag("zero_point", zero_point),
+            zero_point=require_flag("zero_point", zero_point),
             convention=convention,
             four_over_six=four_over_six,
             scale_max=checks.checked_scale_max(scale_max, SCALE_FORMATS.get(str(scale))),
-            row_scaled=checks.checked_flag("row_scaled", row_scaled),
+            row_scaled=require_flag("row_scaled", row_scaled),
             amax_epsilon=checks.checked_epsilon(amax_epsilon),
             tensor_scale=checks.checked_tensor_scale(tensor_scale),
         )
@@ -190,7 +190,7 @@ class Scheme:
     def rule(self) -> kernels.ScaleRule:
         """The scale rule, as the numbers that a kernel takes."""
         if callable(self.scale):
-            return kernels.ScaleRule(arithmetic.GIVEN, 1.0, 1.0)
+            return GIVEN_RULE
         if not isinstance(self.scale, str):
             return kernels.ScaleRule(arithmetic.FIXED, self.scale, reciprocal(self.scale))
         kind = FOUR_OVER_SIX[self.four_over_six] if self.four_over_six else SCALE_RULES[self.scale]
@@ -221,7 +221,7 @@ class Scheme:
             return rule._replace(least_step=FLOAT32_EPS)
         return rule._replace(empty_step=FLOAT32_EPS) if self.convention == "compressed_tensors" else rule
 
-    # `has_state`, `scheme`, `scaling` and `describe` make it a `Quantizer`.
+    # With these, a recipe can treat it as it does a `Delayed`.
     has_state: ClassVar[bool] = False
 
     @property

@@ -53,12 +53,6 @@ def checked_hadamard(hadamard: Any) -> bool | int:
     return True if hadamard == SIZES[0] else int(hadamard)
 
 
-def checked_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return value
-
-
 def checked_epsilon(epsilon: Any) -> float:
     is_number = isinstance(epsilon, Real) and not isinstance(epsilon, bool)
     if not is_number or not (epsilon == 0 or FLOAT32_MIN_NORMAL <= epsilon <= FLOAT32_MAX):

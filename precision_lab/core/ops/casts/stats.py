@@ -1,4 +1,4 @@
-"""What a quantisation did to a tensor, in numbers."""
+"""What a quantisation did to a tensor, or a product to its result, in numbers."""
 
 import math
 from collections.abc import Iterator
@@ -103,3 +103,40 @@ class QuantizeStats(Displayed):
         if self.nonfinite_count:
             inputs = counted(self.nonfinite_count, "NaN or infinite input")
             yield "not finite", f"{inputs}, left out of the errors"
+
+
+def added_error(before: torch.Tensor, after: torch.Tensor) -> float:
+    """Returns the norm of what one stage changed, without the entries that had already overflowed."""
+    error = norm(after - before)
+    return error if math.isfinite(error) else norm((after - before)[before.isfinite()])
+
+
+class StagedStats(Displayed):
+    """An error against float64, split by the stages that it comes from.
+
+    Each error is a norm over ‖exact‖, where exact is the float64 result for the tensors as given. The stages
+    are differences that add up to the whole error as vectors, not as norms. They cover the entries where
+    exact is finite.
+    """
+
+    rel_error: float
+    max_error: float  # max |got − exact| / max |exact|
+    nonfinite_count: int  # entries that are NaN or infinite, in the result or in exact
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.rel_error)
+
+    def _stage_rows(self) -> Iterator[tuple[str, str]]:
+        raise NotImplementedError
+
+    def _title(self) -> str:
+        return "Error against float64"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        yield "relative error", error_with_decibels(self.rel_error)
+        yield from self._stage_rows()
+        yield "largest error", f"{percent(self.max_error)} of the largest entry"
+        if self.nonfinite_count:
+            entries = counted(self.nonfinite_count, "entry is", "entries are")
+            yield "not finite", f"{entries} NaN or infinite, or should be"

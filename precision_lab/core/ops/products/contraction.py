@@ -11,12 +11,16 @@ from ...common.errors import Unsupported
 from ...formats import FP32, Format
 from ...hardware import GPU
 from ...kernels import ScaleRule
-from ...kernels.layout import copy_of
+from ...kernels.allocation import copy_of
 from ..casts.cast import cast
 from ..casts.custom import Custom
 from ..casts.quantize import Quantized, quantize_by_rule
 from ..casts.scheme import Scheme
 from ..casts.user_function import OUTSIDE_A_RUN, Context
+
+# The `kernel` of an emulated product, unless its accumulator is narrow or a tensor core's.
+IN_FLOAT32 = "float32 matmul of the quantised values"
+IN_BFLOAT16 = "bf16 matmul of the quantised values, which are exact in bf16, into float32"
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,3 +140,8 @@ def require_no_function(schemes: tuple[Scheme, Scheme], multiplier: object) -> N
 def check_rotation(left: Scheme, right: Scheme) -> None:
     if left.hadamard != right.hadamard or left.rotates_columns or right.rotates_columns:
         raise ValueError("A Hadamard transform cancels in a product only if both operands have it along K.")
+
+
+def check_promotion(gpu: GPU | None, promote_every: int | None) -> None:
+    if promote_every and gpu is None:
+        raise ValueError("promote_every describes a tensor core's accumulator. Name the GPU with hardware=.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -10,7 +11,6 @@ import torch
 from ... import kernels
 from ...common.display import Displayed
 from ...common.errors import require_integer
-from ...kernels.layout import Operand
 from ...kernels.maths import accumulation
 from ..casts.explain import flat_index
 from .contraction import Contraction
@@ -45,14 +45,6 @@ class StepExplanation(Displayed):
         yield "new sum", f"{sum(self.terms):.9g}", f"{self.result:.9g}", f"{-self.error:.3g}"
 
 
-def _part_of_row(x: Operand, row: int, start: int, stop: int, scale_length: int) -> Operand:
-    """Returns one row of the operand from `start` to `stop` along K, with its scales."""
-    scales = None
-    if x.scales is not None:
-        scales = x.scales[row : row + 1, start // scale_length : -(-stop // scale_length)].clone()
-    return x._replace(elements=x.elements[row : row + 1, start:stop].contiguous(), scales=scales)
-
-
 def explain_step(
     contraction: Contraction, shape: tuple[int, ...], index: int | tuple[int, ...], number: int
 ) -> StepExplanation:
@@ -77,7 +69,8 @@ def explain_step(
     if interval:
         total.zero_()
     if since < first:
-        left, right = (_part_of_row(x, at, since, first, step.scale_length) for x, at in operand_rows)
+        rows = (x.mapped(itemgetter(slice(at, at + 1))) for x, at in operand_rows)
+        left, right = (x.terms(since, first, step.scale_length).contiguous() for x in rows)
         total = kernels.tensor_core_product(left, right, total, step._replace(promote_every=0), program.grid)
     running = total.cpu().numpy()[0]
 

@@ -1,4 +1,4 @@
-"""A matrix product with a chosen precision at each stage, and its error split by stage."""
+"""The result of `gemm`, with its error split by stage. `backends.gemm` has the call."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,50 +7,31 @@ from functools import cached_property
 
 import torch
 
-from ...common.display import Displayed, counted, percent
+from ...common.display import Displayed, percent
 from ...common.memory import require_memory
 from ...kernels.mps import in_float64
-from ..casts.quantize import Quantized
-from ..casts.stats import amax, decibels, error_with_decibels, norm, relative
-from ..casts.write_detector import WriteDetector
+from ..casts.quantize import Quantized, WriteDetector
+from ..casts.stats import StagedStats, added_error, amax, norm, relative
 from ..timing import milliseconds
 from .contraction import Computed
 from .explain_step import StepExplanation, explain_step
 
 
 @dataclass(repr=False)
-class GemmStats(Displayed):
-    """A product's error, split by stage.
-
-    Each error is a norm over ‖exact‖, where exact is the float64 product of the operands as given.
-
-    The three stages are differences that add up to the whole error as vectors, not as norms. They cover the
-    entries where exact is finite.
-    """
+class GemmStats(StagedStats):
+    """A product's error, split into three stages as `StagedStats` describes."""
 
     rel_error: float
     input_error: float  # from quantising a and b
     accumulation_error: float  # from adding up the products
     output_error: float  # from rounding the accumulator
-    max_error: float  # max |got − exact| / max |exact|
-    nonfinite_count: int  # entries that are NaN or infinite, in the result or in exact
+    max_error: float
+    nonfinite_count: int
 
-    @property
-    def sqnr_db(self) -> float:
-        return decibels(self.rel_error)
-
-    def _title(self) -> str:
-        return "Error against float64"
-
-    def _rows(self) -> Iterator[tuple[str, str]]:
-        yield "relative error", error_with_decibels(self.rel_error)
+    def _stage_rows(self) -> Iterator[tuple[str, str]]:
         yield "from the inputs", percent(self.input_error)
         yield "from accumulation", percent(self.accumulation_error)
         yield "from the output", percent(self.output_error)
-        yield "largest error", f"{percent(self.max_error)} of the largest entry"
-        if self.nonfinite_count:
-            entries = counted(self.nonfinite_count, "entry is", "entries are")
-            yield "not finite", f"{entries} NaN or infinite, or should be"
 
 
 class Gemm(Displayed):
@@ -134,8 +115,8 @@ class Gemm(Displayed):
         return GemmStats(
             rel_error=relative(norm(got - exact), exact_norm),
             input_error=relative(norm(quantized - exact), exact_norm),
-            accumulation_error=relative(_added_error(quantized, accumulated), exact_norm),
-            output_error=relative(_added_error(accumulated, got), exact_norm),
+            accumulation_error=relative(added_error(quantized, accumulated), exact_norm),
+            output_error=relative(added_error(accumulated, got), exact_norm),
             max_error=relative(amax(got - exact), amax(exact)),
             nonfinite_count=self._output.numel() - int(got.isfinite().sum()),
         )
@@ -147,15 +128,6 @@ class Gemm(Displayed):
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         yield "backend", f"{self.backend} on {self._output.device}: {self.kernel}"
-        if self.backend != "emulated" and self.split_k:
-            yield (
-                "split K",
-                f"the library added separate sums of {self.split_k:,} terms (split_k={self.split_k})",
-            )
+        if self.backend != "emulated" and (terms := self.split_k):
+            yield "split K", f"the library added separate sums of {terms:,} terms (split_k={terms})"
         yield from self.stats._rows()
-
-
-def _added_error(before: torch.Tensor, after: torch.Tensor) -> float:
-    """Returns the norm of what one stage changed, without the entries that had already overflowed."""
-    error = norm(after - before)
-    return error if math.isfinite(error) else norm((after - before)[before.isfinite()])

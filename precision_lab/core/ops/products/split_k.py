@@ -8,7 +8,6 @@ import torch
 
 from ...common.errors import Unsupported
 from ...hardware import GPU
-from ...kernels.layout import Operand
 from .contraction import Computed, round_output
 from .tensor_core import can_run, final_scale, make_program, operands, sum_in_parts
 
@@ -38,16 +37,11 @@ def split_that_fits(got: torch.Tensor, model: Model, length: int) -> int | None:
     return best
 
 
-def _corner_of(x: Operand) -> Operand:
-    scales = None if x.scales is None else x.scales[:CORNER].cpu()
-    return x._replace(elements=x.elements[:CORNER].cpu(), scales=scales)
-
-
 def _corner_model(computed: Computed, card: GPU, promote_every: int | None) -> Model:
     """Returns the model of a corner of the result. It runs on the CPU, with the whole operands' scales."""
     contraction = computed.contraction
     program = make_program(card, contraction.schemes, contraction.accumulate, promote_every)
-    left, right = (_corner_of(x) for x in operands(contraction, program))
+    left, right = (x.mapped(lambda rows: rows[:CORNER].cpu()) for x in operands(contraction, program))
     scale, addend = (
         torch.as_tensor(default if x is None else x).expand(contraction.shape)[:CORNER, :CORNER].float().cpu()
         for x, default in ((final_scale(contraction, program), 1), (contraction.addend, 0))

@@ -14,7 +14,7 @@ import torch
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import tensors_in
-from precision_lab.core.ops.casts.write_detector import WriteDetector
+from precision_lab.core.ops.casts.quantize import WriteDetector
 from ..lowering.equation import Equation
 from ..origins import READS_ONLY_FIRST
 

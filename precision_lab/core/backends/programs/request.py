@@ -1,16 +1,17 @@
-"""How an operand is cast straight into what its product reads. It is worked out once for each shape."""
+"""What a program is made for, and how each operand is cast straight into what its product reads."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from ... import kernels
 from ...kernels import ScaleRule
 from ...kernels.jobs import ROTATED, VALUES, Job, Stack, Target, fits_gpu_tiles
-from ..casts.custom import Custom
-from ..casts.hadamard import hadamard_matrix
-from ..casts.quantize import rule_for
-from ..casts.scheme import Scheme
+from ...ops.casts.custom import Custom
+from ...ops.casts.hadamard import hadamard_matrix
+from ...ops.casts.quantize import rule_for
+from ...ops.casts.scheme import Scheme
+from ...ops.products.contraction import Contraction
 
 # The axis of a matrix that holds the tokens of several experts, one after another, or None.
 Ragged = Literal[0, 1] | None
@@ -73,3 +74,29 @@ def job_for(
         rotation,
         has_history,
     )
+
+
+class Request(NamedTuple):
+    """The first of the products that a program will compute. The program keeps none of its tensors.
+
+    For a stack of experts, either the right factor is the stack and the left one has each expert's rows in
+    turn, or both are matrices whose K is shared out among the experts.
+    """
+
+    contraction: Contraction
+    dtype: torch.dtype  # of the result
+    by_columns: bool = False  # whether the result is best column-major, as the gradient of such a weight is
+    experts: int = 0
+    has_history: bool = False  # as in `Job`
+    keeps_left: bool = False  # whether another product will multiply the left factor's transpose
+
+    @property
+    def ragged(self) -> tuple[Ragged, Ragged]:
+        if not self.experts:
+            return None, None
+        return (0, None) if self.contraction.right.tensor.dim() == 3 else (1, 1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        left, right = (factor.tensor.shape[-2] for factor in self.contraction.factors)
+        return (self.experts, left, right) if self.ragged[0] == 1 else (left, right)

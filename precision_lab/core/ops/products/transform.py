@@ -7,9 +7,9 @@ import torch
 
 from ...common import torch_private
 from ...common.display import percent
-from ..products.fp32 import fp32_matmul
-from .stats import norm, relative
-from .user_function import OUTSIDE_A_RUN, Context, as_result, call_on_copies, function_name
+from ..casts.stats import norm, relative
+from ..casts.user_function import OUTSIDE_A_RUN, Context, as_result, call_on_copies, function_name
+from ..matmul import fp32_matmul
 
 Transform = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 TEST_VECTORS = 4

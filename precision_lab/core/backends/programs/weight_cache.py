@@ -44,10 +44,8 @@ class KnownScales:
 
     def keep(self, scales: BlockScales) -> None:
         """Holds these scales, which are in the order of the weight's memory."""
-        addresses = [0 if matrix is None else matrix.data_ptr() for matrix in scales]
-        self._scales, self.outer = scales, 1.0
-        if scales.outers is not None and scales.outers.numel() == 1:
-            addresses[-1], self.outer = 0, scales.outers.item()
+        self._scales = scales
+        addresses, self.outer = scales.in_memory()
         self.addresses = *addresses, self._notes.ctypes.data
 
 

@@ -1,4 +1,4 @@
-"""Matrix products that really are float32, whatever torch has been told elsewhere."""
+"""torch's matmul at the precision that is asked for, whatever torch has been told elsewhere."""
 
 import threading
 from collections import deque
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...common import torch_private
+from ..common import torch_private
 
 FLAG_OWNERS = {"cuda": torch.backends.cuda.matmul, "cpu": torch.backends.mkldnn.matmul}  # type: ignore[attr-defined]
 _flags = threading.RLock()  # torch's matmul flags belong to the whole process
@@ -78,6 +78,11 @@ def fp32_matmuls(products: Iterable[tuple[torch.Tensor, ...]]) -> None:
         deque(starmap(partial(torch.Tensor.addmm_, beta=0), products), maxlen=0)
 
 
+def has_bfloat16_cores(device: torch.device) -> bool:
+    """Returns whether this CUDA card has NVIDIA's tensor cores for bfloat16."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def bf16_matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Returns a @ b from a CUDA card's tensor cores, for two bfloat16 matrices or two batches.
 
@@ -95,3 +100,15 @@ def bf16_matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype = torch.flo
             return multiply(a, b, **options)
         finally:
             flags.allow_bf16_reduced_precision_reduction = True
+
+
+def matmul_under(flags: dict[str, Any], out: torch.dtype, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Returns a @ b in the dtype `out`, under these flags of torch's."""
+    with matmul_flags(a.device, **flags):
+        if out == a.dtype:
+            return a @ b
+        if b.dim() == 2:  # only `mm` and `bmm` take an output dtype
+            return torch.mm(a.flatten(0, -2), b, out_dtype=out).view(*a.shape[:-1], b.shape[-1])
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
+        return torch.bmm(a, b, out_dtype=out).unflatten(0, batch)

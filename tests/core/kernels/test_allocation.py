@@ -1,7 +1,7 @@
 import torch
 
 import precision_lab as lab
-from precision_lab.core.kernels.recycling import keep_recycling
+from precision_lab.core.kernels.allocation import keep_recycling
 
 
 def test_a_buffer_is_reused_only_when_no_view_of_it_is_left():

@@ -19,7 +19,7 @@ from .core.ops.casts.inputs import cast_inputs
 from .core.ops.casts.quantize import Quantized
 from .core.ops.casts.scheme import SCHEMES, Scheme, get_scheme
 from .core.ops.default_device import default_device
-from .core.ops.products.gemm import Gemm
+from .core.ops.products.result import Gemm
 from .core.recipes import RECIPES, Notice, Product, Recipe, recipe
 from .models.emulation.emulate import Emulation, emulate
 from .models.emulation.plan import load_plan, save_plan

@@ -9,10 +9,11 @@ import torch
 from ..common.errors import Unsupported
 from ..formats import FP32
 from ..kernels.jobs import TOTALS, CastInputs, seed_keys
+from ..ops.casts.cast import is_audited
 from ..ops.products.contraction import Computed, Contraction, require_no_function
 from . import device
 from .emulated import emulated_product
-from .programs.choice import Program, is_audited, program_for
+from .programs.choice import Program, program_for
 from .programs.gpu import GPUProgram
 from .programs.request import Request
 from .te.product import te_product

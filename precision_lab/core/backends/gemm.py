@@ -14,7 +14,7 @@ from ..ops.casts.delayed import DelayedScaler
 from ..ops.casts.hadamard import in_whole_runs
 from ..ops.casts.scheme import Scheme, get_scheme
 from ..ops.products.contraction import Computed, Contraction, Factor, check_promotion, check_rotation
-from ..ops.products.gemm import Gemm
+from ..ops.products.result import Gemm
 from ..ops.products.split_k import split_of_real_kernel
 from ..ops.products.transform import Transform, require_transform, transformed
 from .device import SPLIT_INTERVAL, attached_gpu

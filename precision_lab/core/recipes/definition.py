@@ -12,8 +12,8 @@ from ..common.errors import require_choice, require_flag
 from ..formats import FORMATS, FP32, Format, FormatLike, get_format
 from ..hardware import GPU, TensorCore, get_gpu
 from ..ops.attention.settings import Attention, CorePrograms
-from ..ops.casts.custom import Custom, SchemeOrFunction, element_bits
-from ..ops.casts.delayed import Delayed, Quantizer, as_quantizer
+from ..ops.casts.custom import Custom, SchemeOrFunction
+from ..ops.casts.delayed import Delayed, Quantizer, as_quantizer, is_narrow, is_repeatable
 from ..ops.casts.scheme import Scheme
 from ..ops.casts.user_function import asks_for, function_name
 from ..ops.products.contraction import check_rotation, require_no_function
@@ -30,12 +30,6 @@ DTYPES = ("fp32", "bf16", "fp16")
 
 class Notice(UserWarning):
     """A warning that an explicit setting overrode a preset, or had no effect."""
-
-
-def _is_narrow(cast: Quantizer) -> bool:
-    """Returns whether the cast has 8 bits or fewer. A function that does not state its bits counts too."""
-    bits = element_bits(cast.scheme)
-    return not bits or bits <= 8
 
 
 @dataclass(frozen=True, init=False)
@@ -86,11 +80,9 @@ class Product:
     @property
     def is_repeatable(self) -> bool:
         """Whether the same operands give the same result at any step."""
-        functions = [scheme.function for scheme in self.schemes if isinstance(scheme, Custom)]
-        if any(asks_for(function, "state") for function in (*functions, self.transform) if function):
+        if self.transform and asks_for(self.transform, "state"):
             return False
-        casts = self.left, self.right
-        return not any(cast.has_state or cast.scheme.rounding == "stochastic" for cast in casts)
+        return is_repeatable(self.left) and is_repeatable(self.right)
 
     def promote_every(self, gpu: GPU | None) -> int | None:
         """Returns how many terms the GPU adds before it moves the sum to float32, or None for never."""
@@ -207,7 +199,7 @@ class Recipe(Displayed):
 
     @property
     def has_narrow_attention(self) -> bool:
-        is_cache_narrow = any(map(_is_narrow, self.kv_cache or ()))
+        is_cache_narrow = any(map(is_narrow, self.kv_cache or ()))
         return is_cache_narrow or (self.attention is not None and self.attention.is_narrow)
 
     @cached_property
@@ -228,7 +220,7 @@ class Recipe(Displayed):
     @property
     def is_narrow(self) -> bool:
         """Whether any operand has 8 bits or fewer. A function that does not state its bits counts too."""
-        return any(_is_narrow(cast) for _, _, cast in self.casts())
+        return any(is_narrow(cast) for _, _, cast in self.casts())
 
     @cached_property
     def unquantised(self) -> "Recipe":

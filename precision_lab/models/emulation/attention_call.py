@@ -75,7 +75,7 @@ class AttentionCall(CallCaster):
         if isinstance(quantizer, Delayed):
             scaling = self.calibrated_scaling(name, quantizer, x)
         else:
-            scaling = quantizer.scaling(None)
+            scaling = quantizer.scheme, quantizer.rule
         factor = Factor(x, *scaling, context=self.context)
         self.record(name, factor, x.numel())
         return factor.quantized.restored

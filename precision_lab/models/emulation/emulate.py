@@ -10,14 +10,13 @@ import torch
 from torch import nn
 
 from precision_lab.core.backends import device
-from precision_lab.core.backends.programs.choice import is_audited
 from precision_lab.core.backends.programs.cpu import FEW_TOKENS
 from precision_lab.core.common.display import Displayed, counted, percent
 from precision_lab.core.common.errors import Unsupported
 from precision_lab.core.common.trees import map_tensors
 from precision_lab.core.kernels.allocation import keep_recycling
 from precision_lab.core.ops.attention.settings import WHY_P_CLIPS
-from precision_lab.core.ops.casts.cast import rounded
+from precision_lab.core.ops.casts.cast import is_audited, rounded
 from precision_lab.core.ops.casts.inputs import cast_inputs
 from precision_lab.core.ops.matmul import has_bfloat16_cores
 from precision_lab.core.recipes import Recipe

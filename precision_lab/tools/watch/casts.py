@@ -46,7 +46,7 @@ def quantized(quantizer: Quantizer, x: torch.Tensor, encode_scale: float, layer:
     if isinstance(quantizer, Delayed):
         scheme, rule = quantizer.scaling_at(encode_scale, x)
     else:
-        scheme, rule = quantizer.scaling(None)
+        scheme, rule = quantizer.scheme, quantizer.rule
     factor = Factor(x, scheme, rule, 0 if scheme.rounding == "stochastic" else None, context=Context(layer))
     may_draw = isinstance(scheme, Custom) or callable(scheme.scale)
     with torch.random.fork_rng([x.device] if x.is_cuda else [], enabled=may_draw):

@@ -2,10 +2,10 @@
 
 import torch
 
-from ...common import torch_private
 from ...common.errors import Unsupported
 from ...formats import FP32
 from ...kernels.maths.arithmetic import DELAYED, FLOAT
+from ...ops.casts.cast import is_audited
 from .. import device
 from .cpu import CPUProgram
 from .gpu import GPUProgram
@@ -15,11 +15,6 @@ from .request import Request, has_gpu_job, has_job, is_transposed
 Program = CPUProgram | GPUProgram
 EXPERTS = "torch has no kernel that multiplies a stack of experts into float32"
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-
-
-def is_audited() -> bool:
-    """Returns whether an audit is running, which has to be told of each cast."""
-    return hasattr(torch_private.dispatch_mode(), "run_kernel")
 
 
 def has_program(request: Request, backend: str) -> bool:

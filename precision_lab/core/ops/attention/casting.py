@@ -74,7 +74,7 @@ class Caster:
     def _scaling(self, tensor: str, x: torch.Tensor) -> Scaling:
         quantizer, name = getattr(self.settings, tensor), self.settings.name_of_scale(tensor)
         if not isinstance(quantizer, Delayed):
-            return quantizer.scaling(None)
+            return quantizer.scheme, quantizer.rule
         if tensor not in FORWARD:
             return self.delayed_scaling(name, quantizer, x)
         if name not in self._scalings:

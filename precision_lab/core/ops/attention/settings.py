@@ -9,7 +9,7 @@ from ...common.errors import optional_integer, require_choice, require_flag, req
 from ...formats import FP32
 from ...hardware import GPU
 from ..casts.custom import Custom, SchemeOrFunction, element_bits
-from ..casts.delayed import Delayed, Quantizer, as_quantizer
+from ..casts.delayed import Delayed, Quantizer, as_quantizer, is_narrow, is_repeatable
 from ..casts.scheme import Scheme, get_scheme
 from ..casts.user_function import asks_for
 from ..products.contraction import check_promotion, check_rotation, require_no_function
@@ -177,13 +177,12 @@ class Attention(Displayed):
     @property
     def is_narrow(self) -> bool:
         """Whether any cast is to 8 bits or fewer. A function of unknown size counts as 8."""
-        return any((element_bits(cast.scheme) or 8) <= 8 for _, cast in self.casts())
+        return any(is_narrow(cast) for _, cast in self.casts())
 
     @property
     def is_repeatable(self) -> bool:
         """Whether the same tensors give the same result at any step."""
-        casts = (getattr(self, name) for name in FORWARD)
-        return not any(cast.has_state or cast.scheme.rounding == "stochastic" for cast in casts)
+        return all(is_repeatable(getattr(self, name)) for name in FORWARD)
 
     @property
     def drops_unseen_keys(self) -> bool:

@@ -74,6 +74,11 @@ def resolve_seed(rounding: str, seed: int | None) -> int | None:
     return None
 
 
+def is_audited() -> bool:
+    """Returns whether an audit is running, which has to be told of each cast."""
+    return hasattr(torch_private.dispatch_mode(), "run_kernel")
+
+
 def announced(
     name: str, kernel: Callable[[torch.Tensor], Returned], x: torch.Tensor, format: Format, rounding: str
 ) -> Returned:

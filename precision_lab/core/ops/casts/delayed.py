@@ -13,9 +13,10 @@ from ...common.errors import require_choice, require_integer
 from ...formats import Format, FormatLike
 from ...kernels import ScaleRule
 from ...kernels.maths.arithmetic import DELAYED, FIXED, FLOAT32_MAX, FLOAT32_MIN_NORMAL, INF
-from .custom import SchemeOrFunction, as_scheme
+from .custom import Custom, SchemeOrFunction, as_scheme, element_bits
 from .quantize import Quantized, quantize_by_rule
 from .scheme import Scheme, reciprocal
+from .user_function import asks_for
 
 ALGORITHMS = ("max", "most_recent")
 STATE_VERSION = 1
@@ -99,17 +100,8 @@ class DelayedScaler(Displayed):
         """The fixed scale of this step."""
         return _fixed_scaling(self.format, self.encode_scale)[0]
 
-    @property
-    def current_amax(self) -> float:
-        return self._history.item(0)
-
-    @property
-    def has_history(self) -> bool:
-        """Whether a step has ended with an amax to take the scale from."""
-        return bool(has_history(self._history[None], self.encode_scale))
-
     def record_amax(self, amax: float) -> None:
-        if amax > self.current_amax:
+        if amax > self._history.item(0):
             self._history[0] = amax
 
     def update(self) -> None:
@@ -214,3 +206,16 @@ Quantizer = Scheme | Delayed
 
 def as_quantizer(given: SchemeOrFunction | Delayed) -> Quantizer:
     return given if isinstance(given, Delayed) else as_scheme(given)
+
+
+def is_narrow(cast: Quantizer) -> bool:
+    """Returns whether the cast has 8 bits or fewer. A function that does not state its bits counts too."""
+    return (element_bits(cast.scheme) or 8) <= 8
+
+
+def is_repeatable(cast: Quantizer) -> bool:
+    """Returns whether the same tensor gets the same cast at any step."""
+    scheme = cast.scheme
+    if isinstance(scheme, Custom):
+        return not asks_for(scheme.function, "state")
+    return not cast.has_state and scheme.rounding != "stochastic"

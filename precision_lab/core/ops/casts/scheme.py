@@ -228,9 +228,6 @@ class Scheme:
     def scheme(self) -> "Scheme":
         return self
 
-    def scaling(self, state: None) -> tuple["Scheme", kernels.ScaleRule]:
-        return self, self.rule
-
     def describe(self) -> str:
         parts = [str(self.format)]
         if self.scale != 1:

@@ -102,7 +102,7 @@ def train_steps(
         for step in range(require_integer("steps", steps, 1)):
             with _one_thread(), run, torch.enable_grad():
                 loss = wrapped(tokens(SEQUENCES, seed, step).chunk(ranks)[rank].to(device))
-                (loss * updater.loss_scale).backward()
+                updater.scaler.scale(loss).backward()
             loss = loss.detach() / ranks
             if group is not None:
                 dist.all_reduce(loss, group=group)
@@ -113,7 +113,7 @@ def train_steps(
                 "seed": seed,
                 "step": step,
                 "loss": float(loss),
-                "loss_scale": updater.loss_scale,
+                "loss_scale": updater.scaler.get_scale(),
                 **_measured(run, group),
             }
             warming_up, cooling_down = (step + 1) / WARM_UP, 2 * (1 - step / steps)

@@ -68,45 +68,39 @@ class Updater:
         self, parameters: Iterable[torch.Tensor], updates: Updates, param_dtype: Format, seed: int
     ) -> None:
         self._parameters, self._updates, self._seed = list(parameters), updates, seed
-        if updates.master_weights:
-            self._format = FP32
-        else:
-            self._format = BF16 if param_dtype == FP32 else param_dtype
+        narrow = BF16 if param_dtype == FP32 else param_dtype
+        self._format = FP32 if updates.master_weights else narrow
         self._weights = cast(torch.nn.utils.parameters_to_vector(self._parameters).detach(), self._format)
         torch.nn.utils.vector_to_parameters(self._weights, self._parameters)  # they become views of it
         self.optimizer = torch.optim.Adam([self._weights], betas=BETAS)
         self.optimizer.register_step_post_hook(lambda *_: self._store())
         self._before = self._weights.clone()
-        self._steps = self._clean_steps = 0
-        self.loss_scale = 2.0**16 if updates.loss_scaling else 1.0
+        self._steps = 0
+        self.scaler = torch.amp.GradScaler(
+            self._weights.device.type, growth_interval=GROWTH_INTERVAL, enabled=updates.loss_scaling
+        )
         self.lost = Lost(0.0, 0.0)
 
     def step(self, learning_rate: float) -> Lost:
-        """Returns what rounding the new weights lost, after applying and clearing the gradients."""
-        gradients = [p.grad.flatten() for p in self._parameters if p.grad is not None]
-        self._weights.grad = torch.cat(gradients) / self.loss_scale
+        """Returns what rounding the new weights lost, after applying and clearing the scaled gradients."""
+        self._weights.grad = torch.cat([p.grad.flatten() for p in self._parameters if p.grad is not None])
         for parameter in self._parameters:
             parameter.grad = None
-        if self._updates.loss_scaling:
-            if math.isfinite(self._weights.grad.sum()):
-                self._clean_steps += 1
-                if self._clean_steps % GROWTH_INTERVAL == 0:
-                    self.loss_scale *= 2
-            else:
-                self._clean_steps = 0
-                self.loss_scale *= 0.5
-                self._weights.grad = None  # which skips the update, and still ends the step
         self.optimizer.param_groups[0]["lr"] = learning_rate
-        self.optimizer.step()
+        steps_before = self._steps
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self._steps == steps_before:  # an overflow. A step with no gradient still ends the step for a log.
+            self._weights.grad, self.lost = None, Lost(updates=1.0, movement=0.0)
+            self.optimizer.step()
         return self.lost
 
     def _store(self) -> None:
         """Rounds Adam's moments and the new weights to the formats that they are stored in."""
         if self._weights.grad is None:
-            self.lost = Lost(updates=1.0, movement=0.0)
             return
         self._steps += 1
-        seed = (self._seed << 32) + self._steps
+        self.lost, seed = Lost(0.0, 0.0), (self._seed << 32) + self._steps
         scheme, state = get_scheme(self._updates.state_format), self.optimizer.state[self._weights]
         if scheme.format != FP32:
             for name in "exp_avg", "exp_avg_sq":
@@ -117,8 +111,6 @@ class Updater:
             self._weights.copy_(_stored(self._weights, Scheme(self._format, None, 1.0, rounding), seed))
             self.lost = _lost(update, self._weights - self._before)
             self._before.copy_(self._weights)
-        else:
-            self.lost = Lost(0.0, 0.0)
 
 
 def _stored(x: torch.Tensor, scheme: Scheme, seed: int) -> torch.Tensor:

@@ -46,11 +46,12 @@ def test_loss_scaling_rescues_small_gradients_and_backs_off():
     plain, scaled = (lab.train(["fp16"], 12, noise_seeds=0, loss_scaling=on) for on in (False, True))
     assert scaled.flushed_fraction.mean() < plain.flushed_fraction.mean() / 20
     weight = torch.nn.Parameter(torch.ones(1))
-    optimizer, weight.grad = (
-        Updater([weight], Updates(loss_scaling=True), lab.get_format("fp16"), 0),
-        torch.tensor([torch.inf]),
-    )
-    assert (optimizer.step(1), optimizer.loss_scale, weight.item()) == ((1, 0), 2**15, 1)
+    updater = Updater([weight], Updates(loss_scaling=True), lab.get_format("fp16"), 0)
+    ended = []  # a log writes its line from such a hook, so a skipped step must call it too
+    updater.optimizer.register_step_post_hook(lambda *_: ended.append(updater.lost))
+    updater.scaler.scale(weight * torch.inf).backward()
+    assert (updater.step(1), updater.scaler.get_scale(), weight.item()) == ((1, 0), 2**15, 1)
+    assert ended == [(1, 0)]
 
 
 @pytest.mark.slow

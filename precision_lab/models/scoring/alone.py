@@ -1,7 +1,7 @@
 """The effect of a layer that no probe shows, measured by running the model with only that layer quantised."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from glob import escape
 from typing import Any
 
@@ -11,25 +11,18 @@ import pandas as pd
 from precision_lab.core.common.progress import Progress, counting
 from precision_lab.core.recipes import RECIPES, Recipe
 from ..tracing.layers import prefixes
-from .capture import Use
+from .capture import Choose, Use
 from .measuring import measure, settled_run
 from .model_runner import ModelRunner
 
 PASSES = 128  # beyond about this many, fewer batches are used
 SAMPLE = 16  # layers that are measured to see how much the flips of choices add
-GROUPS = (
-    0.05,
-    0.2,
-    0.4,
-    0.6,
-    0.8,
-)  # shares of the estimates' sum that part the groups, from the least layer up
+GROUPS = 0.05, 0.2, 0.4, 0.6, 0.8  # where groups part, as shares of the estimates' sum, from the least up
 UNEXPLAINED = 2  # a group's gap of this many times its estimates shows that they miss something
 SLIGHT = 0.03  # of a candidate's whole gap
 REFINING_BATCHES = 4
 NOISE = 1e-6  # a gap that float32's own sums can give
 
-Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
 Key = tuple[str, str]  # a layer and a candidate
 
 

@@ -21,8 +21,8 @@ from ..tracing.origins import Origin
 from ..tracing.shards import is_sharded, whole
 from ..tracing.tracer import Tracer
 from .isolated_pass import IsolatedPass
-from .metrics import PassOutput
 from .model_runner import ModelRunner
+from .outputs import PassOutput
 from .saving import Saved, held, saving
 from .stretches import find_cuts
 
@@ -69,6 +69,7 @@ class Reach(NamedTuple):
 
 
 Visit = Callable[[int, Use, Any], object]  # with x and the weight as a pair, or with an `Attending`
+Choose = Callable[[Use], Recipe | None]  # the recipe that a candidate gives a use
 Start = tuple[torch.Tensor, torch.Tensor | None]  # a root, and its gradient unless it is a scalar
 
 

@@ -24,6 +24,7 @@ from ..tracing.eager import running_eagerly
 from ..tracing.lowering.table import FUSED_ATTENTION
 from ..tracing.shards import is_fully_sharded, is_sharded
 from ..tracing.widening import Widened, is_narrow, stored
+from .saving import Remaker, saving
 
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 
@@ -51,6 +52,7 @@ class IsolatedPass(TorchFunctionMode):
         self.surprise: torch.Tensor | float = 0.0  # the sum of −log p over the targets
         self.targets: torch.Tensor | int = 0
         self.had_gradients = False  # whether any op ran with gradients on
+        self.remaker: Remaker | None = None
         self._earlier_choices = choices
         self._unwritten = {torch_private.storage_address(x): x for x in weights}
         self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -74,6 +76,8 @@ class IsolatedPass(TorchFunctionMode):
         # A fused kernel draws its own dropout, which attention under a recipe could not repeat.
         with sdpa_kernel(SDPBackend.MATH) if has_dropout else nullcontext():
             result = func(*args, **kwargs)
+        if self.remaker:
+            self.remaker.note(func, args, kwargs, result)
         if name in ("topk", "argmax", "max") and args:
             return self._chosen(name, result, *args, **kwargs)
         if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
@@ -231,11 +235,16 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def isolated_pass(
-    model: nn.Module, widen: bool, gradients: bool, choices: list[Selection] | None = None
+    model: nn.Module,
+    widen: bool,
+    gradients: bool,
+    choices: list[Selection] | None = None,
+    remakes: bool = False,
 ) -> Iterator[IsolatedPass]:
     """Runs the model in float32, and restores it afterwards.
 
-    Every pass starts from the same state, so each draws the same dropout.
+    Every pass starts from the same state, so each draws the same dropout. With `remakes`, autograd
+    saves less: see `Remaker`.
     """
     with ExitStack() as undo:
         undo.enter_context(running_eagerly())
@@ -257,4 +266,7 @@ def isolated_pass(
         isolated = IsolatedPass([*attributes, *(parameter.data for parameter in plain)], choices or [])
         undo.callback(isolated.undo_writes)
         _replace_tensors(model, widen and not sharded, undo)
+        if remakes:
+            isolated.remaker = Remaker()
+            undo.enter_context(saving(isolated.remaker.save))
         yield undo.enter_context(isolated)

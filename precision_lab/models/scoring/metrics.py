@@ -2,32 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
 from precision_lab.core.kernels.mps import float64_device, in_float64
+from .outputs import PassOutput
 
 HARMFUL = {"kl": 0.02, "output_error": 0.05}  # gaps that are several times those of a healthy model in bf16
-
-
-class PassOutput(NamedTuple):
-    """What one forward pass of the model gave."""
-
-    loss: torch.Tensor | None
-    output: torch.Tensor | None  # the logits with their classes last, or any other floating-point output
-    is_logits: bool
-    mask: torch.Tensor | None  # of the output's unpadded positions
-    positions: float  # unpadded ones, or examples where there are no logits
-    targets: float  # of the cross-entropy, or 0 if there was none
-    surprise: float  # the cross-entropy's sum
-    routing: list[torch.Tensor]  # for each router's call, the experts of each token
-
-    def detached(self) -> "PassOutput":
-        loss, output = (None if x is None else x.detach() for x in (self.loss, self.output))
-        return self._replace(loss=loss, output=output)
 
 
 def _chunk_size(x: torch.Tensor) -> int:

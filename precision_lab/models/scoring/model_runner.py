@@ -1,6 +1,5 @@
-"""How to call a user's model, and what its outputs mean."""
+"""Running a user's model on a batch, forward and backward, without changing it."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -11,7 +10,7 @@ from torch import nn
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.memory import require_memory
-from precision_lab.core.common.trees import all_tensors, map_tensors
+from precision_lab.core.common.trees import map_tensors
 from precision_lab.core.ops.casts.cast import is_causal_bias
 from precision_lab.core.ops.casts.inputs import cast_inputs
 from ..emulation.unreached import require_no_te_layers
@@ -19,10 +18,17 @@ from ..tracing.layers import Layers
 from ..tracing.shards import gathered, group_of, holds_values, is_sharded, local_values
 from ..tracing.widening import is_narrow
 from .isolated_pass import IsolatedPass, isolated_pass
-from .metrics import PassOutput, output_metrics
-from .saving import remaking_cheap_results
+from .metrics import output_metrics
+from .outputs import (
+    LossFunction,
+    PassOutput,
+    class_axis,
+    example_count,
+    main_output,
+    named_part,
+    unpadded_mask,
+)
 
-LossFunction = Callable[[Any, Any], torch.Tensor]
 OnGradient = Callable[[str, torch.Tensor], object]
 
 REPEATS_WITHIN = 1e-4  # sums that a GPU takes in another order stay below this, and bf16 is far above it
@@ -102,32 +108,24 @@ class ModelRunner:
         """Returns the outputs of one forward pass. It must be called inside `isolated_pass`."""
         batch = self._own_copy(batch)
         result = self._call(batch)
-        loss, output = self._loss(result, batch), _main_output(result)
+        loss, output = self._loss(result, batch), main_output(result)
         is_logits = output is not None and self._class_axis is not None
         if output is not None and self._class_axis is not None:
             output = output.movedim(self._class_axis, -1)
-        mask = self._unpadded_mask(output, batch)
+        mask = unpadded_mask(self.model, output, batch)
         if mask is not None:
             positions = float(mask.sum())
         elif output is not None and is_logits:
             positions = output.shape[:-1].numel()
         else:
-            positions = _example_count(batch)
+            positions = example_count(batch)
         routing = [
             choice.indices.movedim(choice.axis, -1).reshape(-1, choice.indices.shape[choice.axis])
             for choice in isolated.choices
             if choice.options in self._expert_counts and choice.indices.numel()
         ]
-        return PassOutput(
-            loss,
-            output,
-            is_logits,
-            mask,
-            positions,
-            float(isolated.targets),
-            float(isolated.surprise),
-            routing,
-        )
+        targets, surprise = float(isolated.targets), float(isolated.surprise)
+        return PassOutput(loss, output, is_logits, mask, positions, targets, surprise, routing)
 
     def step(
         self,
@@ -143,8 +141,11 @@ class ModelRunner:
         """
         originals = list(self.model.parameters())
         has_gradients = training or on_gradient is not None
-        lean = remaking_cheap_results() if has_gradients and self.can_save_less else nullcontext()
-        with self.isolated_pass(has_gradients) as isolated, lean, run or nullcontext():
+        remakes = has_gradients and self.can_save_less
+        with (
+            isolated_pass(self.model, self.widen, has_gradients, remakes=remakes) as isolated,
+            run or nullcontext(),
+        ):
             parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
             output = self.forward(batch, isolated)
             if on_gradient is not None:
@@ -169,65 +170,19 @@ class ModelRunner:
         return self.model(batch)
 
     def _loss(self, result: Any, batch: Any) -> torch.Tensor | None:
-        loss = self.loss_fn(result, batch) if self.loss_fn else _named_part(result, "loss")
+        loss = self.loss_fn(result, batch) if self.loss_fn else named_part(result, "loss")
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             return loss
-        if self.gradients or self.loss_fn or _main_output(result) is None:
+        if self.gradients or self.loss_fn or main_output(result) is None:
             raise ValueError(
                 "The model gave no loss. Put labels in the batches, or pass loss_fn(output, batch)."
             )
         return None
 
-    def _unpadded_mask(self, output: torch.Tensor | None, batch: Any) -> torch.Tensor | None:
-        """Returns the mask of the output's unpadded positions, if the batch has one of that shape."""
-        if output is None or not isinstance(batch, Mapping):
-            return None
-        mask = batch.get("attention_mask")
-        # An encoder's own mask says nothing of its decoder's positions.
-        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
-            mask = batch["labels"] != -100 if "labels" in batch else batch.get("decoder_attention_mask")
-        return mask.bool() if mask is not None and mask.shape == output.shape[:-1] else None
-
     def _find_class_axis(self, batch: Any) -> int | None:
-        """Returns the output's axis of classes, or None if it holds no logits."""
         with self.isolated_pass(gradients=False):
             batch = self._own_copy(batch)
-            result = self._call(batch)
-            output = _main_output(result)
-            if output is None or output.dim() < 2:
-                return None
-            last_first = output.dim() - 1, *range(1, output.dim() - 1)
-            axes = [axis for axis in last_first if output.shape[axis] > 1]
-            gradient = self._loss_gradient(result, output, batch)
-        if gradient is not None:  # a loss on a softmax ignores a constant that is added to all the classes
-            for axis in axes:
-                tolerance = 0.02 * gradient.abs().sum() / math.sqrt(output.shape[axis])
-                if gradient.sum(axis).abs().sum() < tolerance:
-                    return axis
-            if output is result:
-                return None
-        is_named = _named_part(result, "logits") is output and output is not result
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if isinstance(labels, torch.Tensor) and labels.is_floating_point():
-            return None
-        for axis in axes:
-            if isinstance(labels, torch.Tensor) and labels.shape == output.select(axis, 0).shape:
-                return axis
-        if output.dim() == 4 and isinstance(labels, torch.Tensor) and labels.dim() == 3:
-            return 1  # a segmentation's logits are often smaller than its labels
-        return output.dim() - 1 if (is_named or output is result) and output.shape[-1] > 1 else None
-
-    def _loss_gradient(self, result: Any, output: torch.Tensor, batch: Any) -> torch.Tensor | None:
-        """Returns the gradient of `loss_fn` at the output, if it has one."""
-        if self.loss_fn is None:
-            return None
-        leaf = output.detach().requires_grad_()
-        with torch.enable_grad():
-            loss = self._loss(map_tensors(result, lambda x, _: leaf.clone() if x is output else x), batch)
-            if loss is None or not loss.requires_grad:
-                return None
-            gradient = torch.autograd.grad(loss, leaf, allow_unused=True)[0]
-        return gradient if gradient is not None and gradient.any() and gradient.isfinite().all() else None
+            return class_axis(self._call(batch), batch, self.loss_fn)
 
     def _require_repeats(self, batch: Any) -> None:
         first, second = self.step(batch), self.step(batch)
@@ -247,28 +202,6 @@ def _checksum(x: torch.Tensor) -> torch.Tensor:
     """Returns the sum of a tensor's bits."""
     words = {1: torch.uint8, 2: torch.int16}.get(x.itemsize, torch.int32)
     return torch.stack([part.view(words).sum() for part in x.flatten().split(1 << 24)]).sum()
-
-
-def _named_part(result: Any, name: str) -> Any:
-    """Returns a result's item or attribute of this name. A result that is no mapping may stand for it."""
-    return result.get(name) if isinstance(result, Mapping) else getattr(result, name, result)
-
-
-def _main_output(result: Any) -> torch.Tensor | None:
-    """Returns the logits, or else the first floating-point tensor that is not the loss."""
-    candidates = [_named_part(result, "logits")]
-    if isinstance(result, Mapping):
-        candidates.extend(result.values())
-    elif isinstance(result, tuple | list):
-        candidates.extend(result)
-    for x in candidates:
-        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.dim():
-            return x
-    return None
-
-
-def _example_count(batch: Any) -> int:
-    return next((len(x) for x in all_tensors(batch) if x.dim()), 1)
 
 
 def _backward(

@@ -1,13 +1,12 @@
 """Keeping less than autograd would for a backward pass, with no change to any gradient's bits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_lab.core.common import torch_private
@@ -50,16 +49,17 @@ def _is_plain_with_gradient(x: Any) -> bool:
     return is_dense and x.requires_grad and x.is_floating_point()
 
 
-class _Remaker(TorchFunctionMode):
-    """Notes how to compute each cheap op's result again, from the operands that autograd saves for it."""
+class Remaker:
+    """Lets the backward pass compute the results of `mul`, `silu` and `gelu` again, and not save them.
+
+    They are half of what a Llama saves. Without this, an 8B model and its gradients would not fit in 80 GB.
+    """
 
     def __init__(self) -> None:
-        super().__init__()
         self._makers = WeakIdKeyDictionary()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+    def note(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Notes how to compute a cheap op's result again, from the operands that autograd saves for it."""
         if func in _CHEAP and args and not any(map(torch.is_tensor, kwargs.values())):
             with torch_private.without_function_modes():
                 if all(map(_is_plain_with_gradient, (result, *args))):
@@ -67,7 +67,6 @@ class _Remaker(TorchFunctionMode):
                     self._makers[result] = lambda: func(*(operand() for operand in operands), **kwargs)
         elif func in _UNTRACKED:
             self._makers.clear()
-        return result
 
     def save(self, x: torch.Tensor) -> Saved:
         base = torch_private.base_of(x)
@@ -77,13 +76,3 @@ class _Remaker(TorchFunctionMode):
             return held(x)
         geometry = x.shape, x.stride(), x.storage_offset()
         return lambda: make().as_strided(*geometry)
-
-
-@contextmanager
-def remaking_cheap_results() -> Iterator[None]:
-    """Makes the backward pass compute the results of `mul`, `silu` and `gelu` again, and not save them.
-
-    They are half of what a Llama saves.
-    """
-    with _Remaker() as remaker, saving(remaker.save):
-        yield

@@ -13,7 +13,8 @@ from precision_lab.models.emulation.emulate import Emulation
 from precision_lab.models.emulation.plan import Plan, require_matches
 from precision_lab.models.scoring.capture import Reach, Use
 from precision_lab.models.scoring.model_runner import ModelRunner
-from precision_lab.models.scoring.scores import TENSORS, score
+from precision_lab.models.scoring.replays import TENSORS
+from precision_lab.models.scoring.scores import score
 from precision_lab.models.tracing.layers import is_attention, joined
 
 COLUMNS = ["share", "x", "weight", "gradient_share", "gradient_x", "gradient_weight", "gradient_dy"]

@@ -11,7 +11,8 @@ from precision_lab.models.emulation.emulate import Emulation
 from precision_lab.models.emulation.plan import Plan, PlanLike
 from precision_lab.models.scoring.capture import Reach
 from precision_lab.models.scoring.measuring import measure, settled_run
-from precision_lab.models.scoring.model_runner import LossFunction, ModelRunner, as_batches
+from precision_lab.models.scoring.model_runner import ModelRunner, as_batches
+from precision_lab.models.scoring.outputs import LossFunction
 from precision_lab.models.tracing.layers import Layers
 from .result import YARDSTICK, Comparison
 

@@ -15,8 +15,9 @@ from precision_lab.core.hardware import GPU
 from precision_lab.core.recipes import RECIPES, Recipe, name_if_preset
 from precision_lab.models.emulation.plan import Plan, PlanLike
 from precision_lab.models.scoring.measuring import settled_run
-from precision_lab.models.scoring.metrics import HARMFUL, PassOutput, output_metrics
+from precision_lab.models.scoring.metrics import HARMFUL, output_metrics
 from precision_lab.models.scoring.model_runner import ModelRunner
+from precision_lab.models.scoring.outputs import PassOutput
 from precision_lab.models.tracing.coverage import Coverage
 from precision_lab.models.tracing.layers import Layers, is_attention, joined
 from .assignment import RecipeByLayer

@@ -18,10 +18,10 @@ from precision_lab.core.hardware import GPU, get_gpu
 from precision_lab.core.ops.attention.settings import Attention
 from precision_lab.core.ops.casts.custom import element_bits
 from precision_lab.core.recipes import RECIPES, Notice, Recipe, RecipeLike, is_one_recipe, recipe
-from precision_lab.models.emulation.heads import is_head_or_router
-from precision_lab.models.emulation.plan import Plan
+from precision_lab.models.emulation.plan import Plan, is_head_or_router
 from precision_lab.models.scoring.capture import Reach, Use
-from precision_lab.models.scoring.model_runner import LossFunction, ModelRunner, as_batches
+from precision_lab.models.scoring.model_runner import ModelRunner, as_batches
+from precision_lab.models.scoring.outputs import LossFunction
 from precision_lab.models.scoring.scores import effect, score, survey
 from precision_lab.models.tracing.layers import is_attention
 from precision_lab.tools.compare.compare import compare

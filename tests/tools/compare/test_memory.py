@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import precision_lab as lab
-from precision_lab.models.scoring import scores
+from precision_lab.models.scoring import sensitivities
 from precision_lab.models.scoring.isolated_pass import isolated_pass
-from precision_lab.models.scoring.saving import remaking_cheap_results
 from precision_lab.models.scoring.stretches import stretches
 
 
@@ -102,8 +101,8 @@ def test_cutting_the_backward_pass_changes_no_cause(case, monkeypatch):
         made.extend(stretches(sizes, cuts, 0))
         return made
 
-    monkeypatch.setattr(scores, "BYTES_PER_VALUE", 1 << 30)
-    monkeypatch.setattr(scores, "stretches", at_every_cut)
+    monkeypatch.setattr(sensitivities, "BYTES_PER_VALUE", 1 << 30)
+    monkeypatch.setattr(sensitivities, "stretches", at_every_cut)
     pd.testing.assert_frame_equal(lab.compare(*arguments).causes, expected, rtol=1e-4)
     assert len(made) > 1
 
@@ -135,7 +134,7 @@ def written_through_data(a, b):
 )
 def test_computing_a_saved_tensor_again_changes_no_bit(function):
     leaves, gradients = [torch.randn(9, 7, requires_grad=True) for _ in range(2)], []
-    for context in nullcontext(), remaking_cheap_results():
+    for context in nullcontext(), isolated_pass(nn.Identity(), widen=False, gradients=True, remakes=True):
         with context:
             gradients.append(torch.stack(torch.autograd.grad(function(*leaves).sum(), leaves)))
     assert torch.equal(*gradients)

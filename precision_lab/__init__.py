@@ -39,7 +39,9 @@ if TYPE_CHECKING:
     from .tools.watch.callback import WatchCallback as WatchCallback
     from .views import figures, studies
     from .views.explore import explore
-    from .views.lesson_widgets import interact, number_line, training
+    from .views.interact.widget import interact
+    from .views.number_line.widget import number_line
+    from .views.training.widget import training
 
 __all__ = [
     "ATTENTIONS",
@@ -105,10 +107,10 @@ _LAZY = {
     "explore": ".views.explore",
     "export": ".tools.export.export",
     "import_recipe": ".tools.export.importing",
-    "interact": ".views.lesson_widgets",
-    "number_line": ".views.lesson_widgets",
+    "interact": ".views.interact.widget",
+    "number_line": ".views.number_line.widget",
     "search": ".tools.search.search",
-    "training": ".views.lesson_widgets",
+    "training": ".views.training.widget",
 }
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 import precision_lab as lab
 from precision_lab.tools.train.model import TinyTransformer, tokens
+from precision_lab.views.tensor.numbers import MAPS
+from precision_lab.views.tensor.ranking import scheme_row
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +45,9 @@ def test_quantize_and_its_studies(scheme):
         for name in "values", "elements", "scales", "restored":
             assert_same_on_mps(getattr(got, name), getattr(expected, name))
         assert got.stats == expected.stats and repr(got.explain(0)) == repr(expected.explain(0))
-        assert lab.studies.scheme_row(got) == lab.studies.scheme_row(expected)
+        assert scheme_row(got) == scheme_row(expected)
         assert lab.studies.magnitude_histogram(got).equals(lab.studies.magnitude_histogram(expected))
-        for show in lab.studies.MAPS:
+        for show in MAPS:
             torch.testing.assert_close(
                 *(lab.studies.block_map(q, show)[0] for q in (got, expected)), equal_nan=True
             )

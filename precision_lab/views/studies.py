@@ -1,17 +1,15 @@
-"""The numbers behind each figure, as tables and tensors."""
+"""`lab.studies`: the numbers behind each figure, as tables and tensors."""
 
 from .attention.numbers import AttentionStudy, attention_settings
 from .delayed.numbers import delayed_scaling
 from .gemm.numbers import compare_gpus, error_against_k
 from .inputs.numbers import InputEffects
 from .quantized_file.numbers import compare_quantized
-from .tensor.numbers import BINS_PER_OCTAVE, MAPS, as_matrix, block_map, magnitude_histogram, worst_index
-from .tensor.ranking import balanced_error, compare_schemes, leaders, median_row_error, scheme_row
+from .tensor.numbers import as_matrix, block_map, magnitude_histogram
+from .tensor.ranking import balanced_error, compare_schemes, median_row_error
 from .watch.numbers import layer_history, watch_maps, watched_cast
 
 __all__ = [
-    "BINS_PER_OCTAVE",
-    "MAPS",
     "AttentionStudy",
     "InputEffects",
     "as_matrix",
@@ -24,11 +22,8 @@ __all__ = [
     "delayed_scaling",
     "error_against_k",
     "layer_history",
-    "leaders",
     "magnitude_histogram",
     "median_row_error",
-    "scheme_row",
     "watch_maps",
     "watched_cast",
-    "worst_index",
 ]

@@ -12,7 +12,7 @@ from precision_lab.core.common.display import dtype_name, number, percent, shape
 from precision_lab.core.common.errors import require_choice
 from precision_lab.tools.audit.audit import audit
 from precision_lab.tools.audit.reporting.findings import KINDS
-from precision_lab.views.lesson_widgets import interact
+from precision_lab.views.interact.widget import interact
 from precision_lab.views.shared.view import View
 from . import session
 from .cards import RIGHT, WRONG, Check, card, folded

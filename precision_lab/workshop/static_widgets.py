@@ -9,7 +9,7 @@ from typing import Any
 from IPython import get_ipython
 from IPython.display import HTML, display
 
-from precision_lab.views.function import FunctionView, option_label
+from precision_lab.views.interact.widget import FunctionView, option_label
 from precision_lab.views.number_line.widget import NumberLine
 
 LessonView = NumberLine | FunctionView

@@ -70,11 +70,11 @@ def test_the_tab_opens_on_the_hopper_failure_and_its_repairs_hold():
     errors = [error_of(result.values, q, k, v) for result in results]  # repeats leave the exact result alone
     assert "32,768 keys" in view.sentence and "largest cause is h100's accumulator" in view.sentence
     assert figures_in(view.sentence) == pytest.approx(errors, rel=0.005) and errors[0] > 4 * errors[2]
-    assert "repeat the keys" in view._note.text
+    assert "repeat the keys" in view.note.text
     view.set(promote_every=128)
     assert "accumulator" not in view.sentence
     view.set(keys=0)
-    assert "2,048 keys" in view.sentence and "repeat" not in view._note.text + str(view.spec)
+    assert "2,048 keys" in view.sentence and "repeat" not in view.note.text + str(view.spec)
 
 
 WITHOUT = {"qk_error": {"q": "fp32", "k": "fp32"}, "v_error": {"v": "fp32"}, "p_error": {"p": "fp32"}}
@@ -140,7 +140,7 @@ def test_settings_move_to_a_gpu_that_has_them_and_back():
     for change, gpu in ({"inputs": "mxfp8"}, "b200"), ({"inputs": "fp8"}, "h100"), ({"scales": "token"}, ""):
         view.set(**change)
         assert (view["hardware"], view.error) == (gpu, "")
-        assert ("plab-warning" in view._note.value) == (gpu != "h100")
+        assert ("plab-warning" in view.note.value) == (gpu != "h100")
     view.set(inputs="bf16")
     assert view["hardware"] == "h100" and view.controls["scales"].disabled and "scales" not in view.code
 
@@ -186,7 +186,7 @@ def test_real_kernels_are_drawn_over_the_emulation(monkeypatch):
         view.set(inputs="bf16")
         lines = {trace.name: trace.y for trace in Figure(view.spec).data}
         assert lines["real flash, bf16"] == pytest.approx(lines["a100"], rel=0.2) and len(kernels.ran) == 3
-        assert "No real cuDNN kernel: torch says: head sizes must be multiples of 8." in view._note.text
+        assert "No real cuDNN kernel: torch says: head sizes must be multiples of 8." in view.note.text
         assert_code_draws_the_same(view, monkeypatch, tensors=tensors)
         view.set(inputs="fp16")
         assert "real flash, fp16" in str(view.spec) and kernels.ran[-1] == ("flash", torch.float16)

@@ -156,7 +156,7 @@ def test_a_recipe_moves_to_a_gpu_that_has_it_and_back():
     for inputs, gpu in ("bf16", "h100"), ("nvfp4", "b200"), ("fp32", ""), ("fp8", "h100"):
         view.controls["inputs"].value = inputs
         assert (view["hardware"], view.error) == (gpu, "")
-        assert ("runs as b200" in view._note.text) == (gpu == "b200")
+        assert ("runs as b200" in view.note.text) == (gpu == "b200")
 
 
 def test_an_attached_gpu_is_drawn_over_the_emulation():
@@ -183,7 +183,7 @@ def test_a_file_is_opened_searched_and_read_on_demand(tmp_path):
     assert view.quantized.stats.amax == 600
     view.set(find="head")
     view.set(tensor="Head.weight")
-    assert view.quantized.stats.amax == 7 and "dequantised" in view._note.text
+    assert view.quantized.stats.amax == 7 and "dequantised" in view.note.text
     exec(view.code.partition("print")[0], names := {})
     assert names["q"].stats.amax == 7
     view.set(find="no such name")

@@ -42,7 +42,7 @@ def test_a_large_tensor_is_measured_and_indexed_whole(shape):
     assert view.spec["layout"]["yaxis2"]["range"] == [x.numel() // shape[-1], 0]
     view.heatmap_clicked(*divmod(place, shape[-1]))
     index = list(map(int, np.unravel_index(place, shape)))
-    assert view._note.text.startswith(f"The value at {index} is clipped")
+    assert view.note.text.startswith(f"The value at {index} is clipped")
 
 
 def test_one_overflow_is_counted():
@@ -81,9 +81,9 @@ def test_the_chosen_tensor_follows_the_user_through_the_tabs():
 def test_operands_that_are_cut_say_so():
     view = lab.explore().gemm
     view.start()
-    assert view["b"] == "mlp_weight" and "cut" not in view._note.text
+    assert view["b"] == "mlp_weight" and "cut" not in view.note.text
     view.set(b="attention_input")
-    assert "1,536 values and B's 576" in view._note.text and "plab-warning" in view._note.value
+    assert "1,536 values and B's 576" in view.note.text and "plab-warning" in view.note.value
 
 
 def upload(explorer, name, content):

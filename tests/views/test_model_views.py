@@ -14,7 +14,7 @@ CELLS = {
     "endless training": "import precision_lab as lab\n"
     'views = globals().get("views", [])\n'
     'views.append(lab.training(["bf16"], steps=10**6))\n'
-    "print([view.is_training for view in views])\n"
+    "print([view.is_running for view in views])\n"
     "views[-1]",
     "editor": """
 import torch

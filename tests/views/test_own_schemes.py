@@ -80,7 +80,7 @@ def test_a_broken_function_spoils_only_its_own_button():
     view = lab.explore(X, schemes=[broken, quarters]).tensor
     assert "broken was given a matrix of shape (48, 256)" in view.error
     view.set(recipe="mxfp8")
-    assert not view.error and "broken" in view._note.text and "quarters" in ranking(view)
+    assert not view.error and "broken" in view.note.text and "quarters" in ranking(view)
 
 
 def test_parts_are_disabled_where_they_cannot_give_the_scheme():
@@ -110,7 +110,7 @@ def test_a_functions_histogram_and_click_follow_its_values():
     assert sum(every["y"]) == X.numel() and sum(flushed["y"]) == (X.abs() <= 0.125).sum()
     row, column = divmod(int(X.abs().argmax()), 256)
     view.heatmap_clicked(row, column)
-    assert f"[{row}, {column}] is clipped: quarters turns" in view._note.text
+    assert f"[{row}, {column}] is clipped: quarters turns" in view.note.text
 
 
 def test_a_comparison_opens_a_layer_under_its_function(monkeypatch):

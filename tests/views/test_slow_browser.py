@@ -26,8 +26,8 @@ def square(side=2):
 FIGURE = "lab.interact(square, side=[2, 3, 4])"
 UPLOAD = """
 import ipywidgets
-from precision_lab.views.shared.upload import Upload
-from precision_lab.views.shared.view import Message
+from precision_lab.views.sources.opener import Upload
+from precision_lab.views.shared.controls import Message
 
 status = Message()
 ipywidgets.HBox([Upload(lambda path: status.tell(f"It says {path.read_text()}."), status), status])

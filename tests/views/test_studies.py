@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import precision_lab as lab
+from precision_lab.views.tensor.ranking import leaders, scheme_row
 
 
 @pytest.mark.parametrize("name", [*lab.SCHEMES, "e4m3"])
@@ -42,7 +43,7 @@ def test_the_balanced_error_follows_its_definition(scheme, shape):
     exact, got = (y.double().numpy().reshape(-1, shape[-1]) for y in (x, q.values))
     sizes, errors = np.linalg.norm(exact, axis=1), np.linalg.norm(got - exact, axis=1)
     rows, whole = errors[sizes > 0] / sizes[sizes > 0], np.linalg.norm(errors) / np.linalg.norm(sizes)
-    row = lab.studies.scheme_row(q)
+    row = scheme_row(q)
     assert row["row_error"] == pytest.approx(np.mean(rows**2) ** 0.5, rel=1e-4)
     assert row["median_row_error"] == pytest.approx(np.sort(rows)[(len(rows) - 1) // 2], rel=1e-4)
     assert row["balanced_error"] == pytest.approx(((np.mean(rows**2) + whole**2) / 2) ** 0.5, rel=1e-4)
@@ -51,7 +52,7 @@ def test_the_balanced_error_follows_its_definition(scheme, shape):
 def test_the_balanced_error_sees_both_an_outlier_and_the_rest():
     x = lab.samples.llm()["mlp_activation"]
     table = lab.studies.compare_schemes(x, ["mxfp8", "nvfp4", "mxfp4", "e4m3"])
-    assert table.balanced_error.is_monotonic_increasing and lab.studies.leaders(table) == ["mxfp8"]
+    assert table.balanced_error.is_monotonic_increasing and leaders(table) == ["mxfp8"]
     assert table.rel_error.idxmin() == "nvfp4" and table.median_row_error["e4m3"] < 0.03  # each misses one
 
 

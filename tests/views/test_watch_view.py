@@ -17,7 +17,7 @@ import precision_lab as lab
 from precision_lab.cli import main
 from precision_lab.tools.watch.log_format import MEASURES, TENSORS
 from precision_lab.tools.watch.log_writer import LogWriter
-from precision_lab.views.watch import log_follower
+from precision_lab.views.watch import widget
 from precision_lab.views.watch.numbers import extremes
 
 ODD_NAME, SPIKE_AT = "<b>$up$<i>'", 25
@@ -177,8 +177,8 @@ def test_it_keeps_up_from_before_the_first_step_and_leaves_the_users_choice_alon
 
 @pytest.mark.slow
 def test_following_on_a_thread_changes_no_weight(monkeypatch):
-    monkeypatch.setattr(log_follower, "POLL_SECONDS", 0.001)
-    monkeypatch.setattr(log_follower, "REST", 0)
+    monkeypatch.setattr(widget, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(widget, "REST", 0)
     weights = []
     for is_shown in False, True:
         model, optimizer = network()
@@ -186,12 +186,13 @@ def test_following_on_a_thread_changes_no_weight(monkeypatch):
             view, caught_up = lab.explore(w), threading.Event()
 
             def catch_up(view=view, caught_up=caught_up):
-                view.catch_up()
+                widget.WatchView.catch_up(view)
                 if "up to step 29," in view.headline.value or view.error:
                     caught_up.set()
 
             if is_shown:
-                view._follower.start(catch_up)
+                view.catch_up = catch_up
+                view.run(view._follow)
             train(model, optimizer, w, range(30))
         assert not is_shown or (caught_up.wait(120) and not view.error)
         view.close()

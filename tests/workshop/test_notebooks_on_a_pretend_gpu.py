@@ -10,7 +10,7 @@ from stand_ins.pretend_gpu import pretend_gpu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import precision_lab as lab
-from precision_lab.views.explorer import Explorer
+from precision_lab.views.explore import Explorer
 from precision_lab.views.shared.view import View
 from precision_lab.workshop import notebooks
 

@@ -9,17 +9,23 @@ import torch
 
 from precision_lab.core.backends import device
 from precision_lab.core.common.display import counted
-from precision_lab.core.hardware import GPU, GPUS
-from precision_lab.core.ops.attention.settings import ATTENTIONS, INPUTS, get_attention, has_one_scale
+from precision_lab.core.hardware import GPU
+from precision_lab.core.ops.attention.settings import (
+    ATTENTIONS,
+    INPUTS,
+    Attention,
+    get_attention,
+    has_one_scale,
+)
 from precision_lab.core.ops.casts.custom import Custom
 from precision_lab.core.recipes import Recipe
-from ..shared.controls import buttons, checkbox, dropdown, offer, row
-from ..shared.gpu_choice import FIRST_GPU, GpuChoice, gpu_buttons, gpu_choice, substitution_notice
-from ..shared.style import Panel
-from ..shared.view import Drawing, View, badge
+from ..shared.controls import Buttons, Dropdown, checkbox
+from ..shared.gpu_choice import GpuChoice, GpuControls, gpu_choice
+from ..shared.panels import Panel
+from ..shared.view import Code, Drawing, View, badge, keywords
 from ..sources.own_schemes import Offered
 from ..sources.sources import TensorSource
-from .figure import causes_panel, gpus_panel, overview, probabilities_panel
+from .figure import causes_panel, overview, probabilities_panel, shaded_where_repeated, totals_panel
 from .heads import Head, heads_on_offer
 from .numbers import IEEE_SUMS, AttentionStudy, attention_settings
 from .sentences import describe
@@ -38,19 +44,16 @@ class Casts(NamedTuple):
     """A choice of casts: the settings that it stands for, and the code of each."""
 
     settings: dict[str, Any]
-    code: dict[str, str]
+    code: dict[str, Code]
     note: str = ""
 
 
 def _casts(inputs: Any, code: str) -> Casts:
-    """Returns the choice for these inputs.
-
-    As in a kernel, the output has 16 bits, unless a preset sets it.
-    """
+    """Returns the choice for these inputs. As in a kernel, the output has 16 bits unless a preset sets it."""
     settings = {"inputs": inputs}
     if code.strip("'") not in ATTENTIONS:
         settings["out"] = "fp16" if inputs == "fp16" else "bf16"
-    return Casts(settings, {"inputs": code})
+    return Casts(settings, {"inputs": Code(code)})
 
 
 class AttentionView(View):
@@ -61,9 +64,7 @@ class AttentionView(View):
         self._sources, self._sample_device = sources, sample_device
         self._casts = {name: _casts(name, repr(name)) for name in CASTS}
         self._casts |= {label: _casts(*offered) for label, offered in own.items()}
-        self._opening: dict[str, Any] = {}  # the controls' first values
-        self._wanted_gpu: GpuChoice = FIRST_GPU  # the user's choice, which a cast can displace for a while
-        self._gpu_code = ""  # of a recipe's GPU that has no name in the library
+        self._gpu_code = Code()  # of a recipe's GPU that has no name in the library
         self._studied: tuple[str, AttentionStudy] | None = None
         self._p_panels: dict[Any, Panel | None] = {}
 
@@ -79,13 +80,12 @@ class AttentionView(View):
         is_delayed = recipe.attention and any(cast.has_state for _, cast in recipe.attention.casts())
         note = "The recipe's delayed scales are current ones here." if is_delayed else ""
         label = f"{recipe.name}'s attention"
-        self._casts[label] = Casts(fixed, {name: f"{code}[{name!r}]" for name in fixed}, note)
-        self._gpu_code = f"{recipe_code}.hardware"
-        self._wanted_gpu = gpu_choice(given["hardware"])
-        self._opening = {
+        self._casts[label] = Casts(fixed, {name: Code(f"{code}[{name!r}]") for name in fixed}, note)
+        self._gpu_code = Code(f"{recipe_code}.hardware")
+        self.opening = {
             "inputs": label,
             "smooth_k": given["smooth_k"],
-            "hardware": self._wanted_gpu,
+            "hardware": gpu_choice(given["hardware"]),
             "promote_every": given["promote_every"] or 0,
         }
 
@@ -93,52 +93,40 @@ class AttentionView(View):
         contexts = [("as given", 0), *((f"{keys // 1024}k", keys) for keys in CONTEXTS)]
         scales = [("as the cast has them", ""), ("for each token", "token"), ("one for all three", "qkv")]
         p_scales = [("as the cast has it", 0), *((f"× {factor}", factor) for factor in (1, 16, 256, 448))]
-        intervals = [("never", 0), *((f"every {keys:,} keys", keys) for keys in (128, 1024, 8192))]
         has_own = next(iter(self._heads.values())).origin == "own"
-        controls = self.controls = {
-            "head": dropdown("Head", list(self._heads)),
-            "keys": buttons("Keys", contexts, 0 if has_own else FIRST_CONTEXT),
-            "inputs": buttons("Casts", list(self._casts), "fp8"),
-            "scales": dropdown("Scales of Q, K and V", scales),
-            "p_scale": dropdown("P's scale", p_scales),
-            "smooth_k": checkbox("Remove K's mean"),
-            "hardware": gpu_buttons(),
-            "promote_every": dropdown("Promote to fp32", intervals),
-        }
-        for name, value in self._opening.items():
-            if name == "hardware":
-                offer(controls[name], str(value), value)
-            elif name == "promote_every":
-                offer(controls[name], f"every {value:,} keys", value)
-            controls[name].value = value
-        self._disable_what_has_no_effect()
-        rows = ("head", "keys"), ("inputs",), ("scales", "p_scale", "smooth_k"), ("hardware", "promote_every")
-        return [row(*(controls[name] for name in names)) for names in rows]
+        keys = Buttons("Keys", contexts, 0 if has_own else FIRST_CONTEXT)
+        self._gpus = GpuControls([128, 1024, 8192], " keys")
+        rows = [
+            self.row_of(head=Dropdown("Head", list(self._heads)), keys=keys),
+            self.row_of(inputs=Buttons("Casts", list(self._casts), "fp8")),
+            self.row_of(
+                scales=Dropdown("Scales of Q, K and V", scales),
+                p_scale=Dropdown("P's scale", p_scales),
+                smooth_k=checkbox("Remove K's mean"),
+            ),
+            self.row_of(**self._gpus.controls),
+        ]
+        self.control_changed("hardware")
+        return rows
 
-    def _disable_what_has_no_effect(self) -> None:
-        controls = self.controls
-        attention = get_attention(self._casts[self["inputs"]].settings["inputs"])
+    @property
+    def _attention(self) -> Attention:
+        return get_attention(self._casts[self["inputs"]].settings["inputs"])
+
+    def control_changed(self, name: str) -> None:
+        """Disables the controls that have no effect, and finds a GPU that can run the new settings."""
+        controls, attention = self.controls, self._attention
         are_cast_alike = all(getattr(attention, name) == attention.q for name in INPUTS)
         controls["scales"].disabled = not (has_one_scale(attention.q) and are_cast_alike)
         controls["p_scale"].disabled = isinstance(attention.p, Custom)
-        controls["promote_every"].disabled = not self["hardware"]
-        for name in "scales", "p_scale":
-            if controls[name].disabled:
-                controls[name].index = 0
-
-    def control_changed(self, name: str) -> None:
-        """Moves to another GPU if the chosen one cannot run the new settings, and back once it can.
-
-        A GPU that the user has just chosen stays, so that its refusal is shown.
-        """
-        self._disable_what_has_no_effect()
+        for control in controls["scales"], controls["p_scale"]:
+            if control.disabled:
+                control.index = 0
         if name == "hardware":
-            self._wanted_gpu = self["hardware"]
+            self._gpus.keep_choice()
         elif name in ("inputs", "scales", "p_scale"):
-            study, choices = self._study(), (self._wanted_gpu, *reversed(GPUS), "")
-            able = (gpu for gpu in choices if not gpu or study.can_run(**self._settings(gpu)))
-            self.controls["hardware"].value = next(able)
-            self._disable_what_has_no_effect()
+            study = self._study()
+            self._gpus.move_to_able(lambda gpu: study.can_run(**self._settings(gpu)))
 
     def _study(self) -> AttentionStudy:
         """Returns the chosen head's study.
@@ -156,13 +144,11 @@ class AttentionView(View):
         self._studied, self._p_panels = (name, study), {}
         return study
 
-    def _settings(self, gpu: Any) -> dict[str, Any]:
+    def _settings(self, gpu: GpuChoice) -> dict[str, Any]:
         """Returns the study's keyword arguments for this GPU, without those left at their defaults."""
-        chosen = {name: self[name] for name in ("scales", "p_scale", "smooth_k")}
-        if gpu:
-            chosen |= {"hardware": gpu, "promote_every": self["promote_every"]}
+        chosen = {name: self[name] for name in ("scales", "p_scale", "smooth_k")} | {"hardware": gpu}
         changed = {name: value for name, value in chosen.items() if value}
-        return self._casts[self["inputs"]].settings | changed
+        return self._casts[self["inputs"]].settings | changed | self._gpus.promotion(gpu)
 
     def _p_panel(self, study: AttentionStudy, keys: int, settings: dict[str, Any]) -> Panel | None:
         key = keys, *(settings | IEEE_SUMS).items()
@@ -198,28 +184,24 @@ class AttentionView(View):
 
     def _explain(self, study: AttentionStudy, keys: int, real: pd.DataFrame | None) -> None:
         notes = [self._about_the_data(study, keys), self._casts[self["inputs"]].note]
-        if get_attention(self._casts[self["inputs"]].settings["inputs"]).can_clip_p and not self["p_scale"]:
+        if self._attention.can_clip_p and not self["p_scale"]:
             notes.append(CLIPPING)
         if real is not None:
             notes += [f"No real {name} kernel: {why}." for name, why in real.attrs["refusals"].items()]
-        note = " ".join(filter(None, notes))
-        if self["hardware"] == self._wanted_gpu:
-            self.note(note)
-        else:
-            self.warn(f"{substitution_notice(self._wanted_gpu, self['hardware'])} {note}")
+        self.note.tell(" ".join(filter(None, notes)), warning=self._gpus.notice)
 
-    def _as_code(self, keys: int, settings: dict[str, Any], has_p: bool, real: pd.DataFrame | None) -> str:
-        spelled = {name: self._gpu_code if isinstance(x, GPU) else repr(x) for name, x in settings.items()}
-        spelled |= self._casts[self["inputs"]].code
-        arguments = ", ".join(f"{name}={code}" for name, code in spelled.items())
+    def _as_code(
+        self, keys: int, settings: dict[str, Any], has_p: bool, real: pd.DataFrame | None
+    ) -> list[str]:
+        spelled = {name: self._gpu_code if isinstance(x, GPU) else x for name, x in settings.items()}
         stars = "" if real is None else f", study.real_kernels({keys}, {real.attrs['format']!r})"
-        code = (
-            f"{self._heads[self['head']].code}\n"
-            f"settings = dict({keys=}, {arguments})\n"
-            "lab.figures.attention_errors(study.errors(**settings)).show()\n"
-            f"lab.figures.attention_gpus(study.compare_gpus(**settings){stars}).show()"
-        )
-        return f"{code}\nlab.figures.magnitudes(study.probabilities(**settings)).show()" if has_p else code
+        return [
+            self._heads[self["head"]].code,
+            f"settings = dict({keys=}, {keywords(spelled | self._casts[self['inputs']].code)})",
+            "lab.figures.attention_errors(study.errors(**settings)).show()",
+            f"lab.figures.attention_gpus(study.compare_gpus(**settings){stars}).show()",
+            "lab.figures.magnitudes(study.probabilities(**settings)).show()" if has_p else "",
+        ]
 
     def draw(self) -> Drawing:
         study, settings = self._study(), self._settings(self["hardware"])
@@ -229,16 +211,9 @@ class AttentionView(View):
             self.show_progress(f"Attending over {keys:,} keys…")
         real, p = self._real_kernels(study, keys), self._p_panel(study, keys, settings)
         table, gpus = study.errors(keys, **settings), study.compare_gpus(keys, **settings)
-        sentence = describe(study, table, settings)
-        spec = overview(
-            causes_panel(table, own_keys),
-            gpus_panel(gpus, str(self["hardware"]) or "IEEE", real, own_keys),
-            p,
-        )
+        panels = causes_panel(table), totals_panel(gpus, real, str(self["hardware"]) or "IEEE")
+        by_cause, by_gpu = (shaded_where_repeated(panel, own_keys, keys) for panel in panels)
+        sentence, code = describe(study, table, settings), self._as_code(keys, settings, p is not None, real)
         self._explain(study, keys, real)
-        label = badge("emulated", study.q.device)
-        if real is not None and not real.empty:
-            label += " · stars: torch"
-        return Drawing(
-            spec, sentence, label, self._as_code(keys, settings, p is not None, real), self["head"]
-        )
+        label = badge("emulated", study.q.device) + ("" if real is None or real.empty else " · stars: torch")
+        return Drawing(overview(by_cause, by_gpu, p), sentence, label, code, self["head"])

@@ -1,6 +1,5 @@
 """The maps of a comparison of recipes."""
 
-import math
 from collections.abc import Collection
 
 import numpy as np
@@ -10,11 +9,13 @@ from precision_lab.core.common.display import percent
 from precision_lab.core.common.errors import require_choice
 from precision_lab.models.tracing.layers import is_attention
 from precision_lab.tools.compare.result import Comparison
-from ..shared.layer_grid import kind_and_block, layer_grid, row_kinds
-from ..shared.style import ROUNDED, Panel, Spec, alone, axis_title, finite, plain_text
+from ..shared.layer_grid import GAPS, LayerGrid
+from ..shared.marks import Spec, colorbar, heatmap
+from ..shared.panels import Panel, axis, compose, row_axis
+from ..shared.style import CALM, HOT, ROUNDED, WARM, plain_text
 
 CAUSES = {"share": ("x", "weight"), "gradient_share": ("gradient_x", "gradient_weight", "gradient_dy")}
-SHARE_COLOURS = [[0, "rgba(127,127,127,0.12)"], [0.3, "#F0B35B"], [1, "#C23B00"]]
+SHARE_COLOURS = [[0, CALM], [0.3, WARM], [1, HOT]]
 METRICS = {
     "rel_error": "Relative error",
     "scale": "Largest scale",
@@ -29,9 +30,8 @@ ATTENTION_PARTS = {"x": "Q, P and the output", "weight": "K and V", "dy": "its g
 def layer_matrix(comparison: Comparison, recipe: str, metric: str = "rel_error") -> pd.DataFrame:
     """Returns the metric with a row for each tensor as it is first cast, and a column for each layer.
 
-    The layers are in the order in which they run.
-
-    The last row of the errors is the parameters' gradient, which all the casts before it affect.
+    The layers are in the order in which they run. The last row of the errors is the parameters' gradient,
+    which all the casts before it affect.
     """
     require_choice("recipe", recipe, list(comparison.runs))
     require_choice("metric", metric, METRICS)
@@ -53,7 +53,7 @@ def metric_text(metric: str, value: float) -> str:
     return f"{value:.3g}" if metric == "scale" else percent(value)
 
 
-def _heatmap(rows: pd.DataFrame, first_row: int, colorscale: str, colorbar: Spec, metric: str) -> Spec:
+def _heatmap(rows: pd.DataFrame, first_row: int, colorscale: str, metric: str, **bar: object) -> Spec:
     """Returns a trace with logarithmic colours, over at most four decades, or twelve for scales."""
     values = rows.to_numpy(float)
     logs = np.log10(values[np.isfinite(values) & (values > 0)])
@@ -66,31 +66,18 @@ def _heatmap(rows: pd.DataFrame, first_row: int, colorscale: str, colorbar: Spec
 
     with np.errstate(divide="ignore"):
         z = np.log10(values).clip(low, high)
-    ticks = np.linspace(low, high, 2 if len(rows) == 1 else 4)
-    labels = [metric_text(metric, float(f"{10**tick:.2g}")) for tick in ticks]
-    return {
-        "type": "heatmap",
-        "z": [finite(row) for row in z],
-        "y": [first_row + edge - 0.5 for edge in range(len(rows) + 1)],
-        "text": [
-            [hover(tensor, layer, value) for layer, value in row.items()] for tensor, row in rows.iterrows()
-        ],
-        "hoverinfo": "text",
-        "hoverongaps": False,
-        "zmin": low,
-        "zmax": high,
-        "ygap": 3,
-        "colorscale": colorscale,
-        "colorbar": {
-            "thickness": 10,
-            "outlinewidth": 0,
-            "x": 1,
-            "tickvals": finite(ticks),
-            "ticktext": labels,
-            **colorbar,
-        },
-        "showlegend": False,
-    }
+    logs_at_ticks = np.linspace(low, high, 2 if len(rows) == 1 else 4)
+    ticks = {tick: metric_text(metric, float(f"{10**tick:.2g}")) for tick in logs_at_ticks}
+    hovers = [
+        [hover(tensor, layer, value) for layer, value in row.items()] for tensor, row in rows.iterrows()
+    ]
+    edges = [first_row + edge - 0.5 for edge in range(len(rows) + 1)]
+    return heatmap(z, (low, high), colorscale, hovers, y=edges, ygap=3, colorbar=colorbar(ticks, **bar))
+
+
+def layers_map(comparison: Comparison, recipe: str, metric: str = "rel_error") -> Spec:
+    """Returns a layer × tensor map of "rel_error", "scale", "flushed_fraction" or "clipped_fraction"."""
+    return layer_heatmap(layer_matrix(comparison, recipe, metric), recipe, metric)
 
 
 def layer_heatmap(matrix: pd.DataFrame, recipe: str, metric: str) -> Spec:
@@ -98,60 +85,39 @@ def layer_heatmap(matrix: pd.DataFrame, recipe: str, metric: str) -> Spec:
 
     The gradient's row has colours of its own, because its error is far above any single cast's.
     """
-    cast_rows = len(matrix.drop(index="gradient", errors="ignore"))
-    has_gradient = cast_rows < len(matrix)
-    upper_bar = {"len": 0.75 if has_gradient else 1, "y": 1, "yanchor": "top"}
-    traces = [_heatmap(matrix[:cast_rows], 0, "Viridis", upper_bar, metric)]
+    casts = matrix.drop(index="gradient", errors="ignore")
+    has_gradient = len(casts) < len(matrix)
+    traces = [_heatmap(casts, 0, "Viridis", metric, len=0.75 if has_gradient else 1, y=1, yanchor="top")]
     if has_gradient:
-        lower_bar = {"len": 0.25, "y": 0, "yanchor": "bottom"}
-        traces.append(_heatmap(matrix[cast_rows:], cast_rows, "Cividis", lower_bar, metric))
-    title = f"{METRICS[metric]} under {recipe}"
-    names = list(matrix.columns)
-    shown = sorted({len(names) * eighth // 8 for eighth in (1, 3, 5, 7)})
-    short = [plain_text(".".join(names[i].split(".")[-3:])) for i in shown]
-    x = {"tickvals": shown, "ticktext": short, "showgrid": False, **axis_title("layers, in order")}
-    y = {
-        "tickvals": list(range(len(matrix))),
-        "ticktext": list(matrix.index),
-        "autorange": "reversed",
-        "showgrid": False,
-    }
-    spec = alone(Panel(plain_text(title), traces, x, y), max(290, 90 + 22 * len(matrix)), left=0.03)
-    spec["layout"]["margin"]["r"] = 100
-    return spec
+        traces.append(_heatmap(matrix[-1:], len(casts), "Cividis", metric, len=0.25, y=0, yanchor="bottom"))
+    named = (len(matrix.columns) * eighth // 8 for eighth in (1, 3, 5, 7))
+    ticks = {at: plain_text(".".join(matrix.columns[at].split(".")[-3:])) for at in named}
+    x = axis("layers, in order", ticks=ticks, showgrid=False)
+    panel = Panel(plain_text(f"{METRICS[metric]} under {recipe}"), traces, x, row_axis(matrix.index))
+    return compose(panel.at((0.03, 1)), height=max(290, 90 + 22 * len(matrix)), r=100)
 
 
-def cause_cells(comparison: Comparison, recipe: str) -> dict[tuple[int, int], str]:
-    """Returns the layer at each (row, column) of the map, whose rows are projections and columns blocks."""
+def cause_grid(comparison: Comparison, recipe: str) -> LayerGrid:
+    """Returns the layers that have a share of the recipe's gap, in the order in which they ran."""
     require_choice("recipe", recipe, list(comparison.runs))
     run = comparison.runs[recipe]
     with_a_share = set(comparison.causes.layer[comparison.causes.recipe == recipe])
     as_they_ran = [run.layers.stack_of(site) for site, _ in run.work.covered]
-    in_order = dict.fromkeys([*as_they_ran, *sorted(with_a_share)])
-    grid = layer_grid([layer for layer in in_order if layer in with_a_share])
-    rows = {kind: row for row, kind in enumerate(row_kinds(grid))}
-    return {(rows[kind], block): layer for (kind, block), layer in grid.items()}
+    return LayerGrid(layer for layer in [*as_they_ran, *sorted(with_a_share)] if layer in with_a_share)
 
 
-def _short_names(layers: list[str]) -> list[str]:
-    """Returns each layer's name after its block's number, or its whole kind where two would be the same."""
-    kinds = [kind_and_block(layer)[0] for layer in layers]
-    ends = [kind.rpartition("*.")[2] for kind in kinds]
-    names = [end if ends.count(end) == 1 else kind for end, kind in zip(ends, kinds, strict=True)]
-    return [name if len(name) <= 40 else f"{name[:12]}…{name[-27:]}" for name in names]
-
-
-def cause_map(comparison: Comparison, recipe: str, column: str, selected: Collection[str]) -> Spec:
-    """Returns the map of each layer's share of the gap, with a frame around the `selected` layers.
+def causes_map(
+    comparison: Comparison, recipe: str, gradients: bool = False, selected: Collection[str] = ()
+) -> Spec:
+    """Returns a block × projection map of each layer's share of the gap. `selected` layers are framed.
 
     The colour follows the square root of a share, so that small causes show beside a large one.
     """
-    cells = cause_cells(comparison, recipe)
+    if gradients and not comparison.has_gradients:
+        raise ValueError("This comparison was made with gradients=False.")
+    grid, column = cause_grid(comparison, recipe), "gradient_share" if gradients else "share"
     causes = comparison.causes[comparison.causes.recipe == recipe].set_index("layer")
     shares, records = causes[column].to_dict(), causes.to_dict("index")
-    height = max((row for row, _ in cells), default=0) + 1
-    width = max((block for _, block in cells), default=0) + 1
-    grid = [[cells.get((row, block)) for block in range(width)] for row in range(height)]
 
     def hover(layer: str) -> str:
         names = ATTENTION_PARTS if is_attention(layer) else {}
@@ -163,42 +129,12 @@ def cause_map(comparison: Comparison, recipe: str, column: str, selected: Collec
 
     top = max(shares.values(), default=0) or 1
     ticks = [float(f"{top * fraction:.1g}") for fraction in (0, 1 / 16, 1 / 4, 0.66)]
-    heatmap = {
-        "type": "heatmap",
-        "z": [[None if layer is None else shares[layer] ** 0.5 for layer in row] for row in grid],
-        "text": [["" if layer is None else hover(layer) for layer in row] for row in grid],
-        "hoverinfo": "text",
-        "hoverongaps": False,
-        "zmin": 0,
-        "zmax": top**0.5,
-        "xgap": 2,
-        "ygap": 2,
-        "colorscale": SHARE_COLOURS,
-        "colorbar": {
-            "thickness": 10,
-            "outlinewidth": 0,
-            "x": 1,
-            "tickvals": [tick**0.5 for tick in ticks],
-            "ticktext": list(map(percent, ticks)),
-        },
-        "showlegend": False,
-    }
-    names = _short_names([next((layer for layer in row if layer is not None), "") for row in grid])
-    y = {
-        "tickvals": list(range(height)),
-        "ticktext": list(map(plain_text, names)),
-        "autorange": "reversed",
-        "showgrid": False,
-    }
-    x = {"showgrid": False, "tickformat": "d", "dtick": math.ceil(width / 15), **axis_title("block")}
-    frames = [
-        {"type": "rect", "yref": "y", "layer": "above", "line": {"color": ROUNDED, "width": 3}}
-        | {"x0": block - 0.5, "x1": block + 0.5, "y0": row - 0.5, "y1": row + 0.5}
-        for (row, block), layer in cells.items()
-        if layer in selected
-    ]
-    affected = "gradients" if column == "gradient_share" else "outputs"
-    title = plain_text(f"Each layer's share of {recipe}'s gap in the {affected}")
-    spec = alone(Panel(title, [heatmap], x, y, frames), 90 + 24 * max(height, 4))
-    spec["layout"]["margin"] |= {"l": 20 + 7 * max(map(len, names)), "r": 80}
-    return spec
+    bar = colorbar({tick**0.5: percent(tick) for tick in ticks})
+    roots, hovers = grid.rows_of(lambda layer: shares[layer] ** 0.5), grid.rows_of(hover, "")
+    cells = heatmap(roots, (0, top**0.5), SHARE_COLOURS, hovers, colorbar=bar, **GAPS)
+    x, y = grid.axes(longest_name=40, most_ticks=15)
+    title = (
+        f"Each layer's share of {plain_text(recipe)}'s gap in the {'gradients' if gradients else 'outputs'}"
+    )
+    panel = Panel(title, [cells], x, y, grid.frames(selected, ROUNDED, 3))
+    return compose(panel, height=90 + 24 * max(grid.height, 4), l=20 + 7 * max(map(len, y["ticktext"])), r=80)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import ipywidgets as widgets
 
@@ -10,10 +10,10 @@ from precision_lab.core.common.display import percent
 from precision_lab.core.ops.casts.custom import Custom
 from precision_lab.core.recipes import OPERANDS, Recipe
 from precision_lab.tools.compare.result import Comparison
-from ..shared.controls import button, buttons, row, set_visible
-from ..shared.view import Drawing, View, dispose
+from ..shared.controls import Buttons, button, set_visible
+from ..shared.view import Drawing, View
 from ..sources.own_schemes import Offered
-from .figure import CAUSES, METRICS, cause_cells, cause_map, layer_heatmap, layer_matrix, metric_text
+from .figure import CAUSES, METRICS, cause_grid, causes_map, layer_heatmap, layer_matrix, metric_text
 
 SHOWN = {
     "share": "Causes",
@@ -23,6 +23,7 @@ SHOWN = {
     "clipped_fraction": "Clipped",
     "flushed_fraction": "Flushed",
 }
+HINT = "Click cells to select layers to keep wide. A cell's share is an estimate; hover for its parts."
 FIRST_CAST_IN = {"x": "fprop", "weight": "fprop", "dy": "dgrad"}
 
 
@@ -46,27 +47,20 @@ class ComparisonView(View):
     def __init__(self, comparison: Comparison, open_tensors: Callable[[dict[str, Any], str], Any]) -> None:
         super().__init__()
         self._comparison, self._open_tensors = comparison, open_tensors
-        self.explorer: Any = None
         self._picked: list[str] | None = None  # None stands for the top cause
         self._opened: tuple[str, str] | None = None  # the layer and the tensor in the explorer
 
     def build(self) -> list[widgets.Widget]:
         names = list(self._comparison.runs)
-        shown = [
-            (title, key)
-            for key, title in SHOWN.items()
-            if self._comparison.has_gradients or key != "gradient_share"
-        ]
-        c = self.controls = {
-            "recipe": buttons("Recipe", names, names[-1]),
-            "metric": buttons("Show", shown, "share"),
-        }
+        shown = [key for key in SHOWN if self._comparison.has_gradients or key != "gradient_share"]
+        recipe, metric = Buttons("Recipe", names, names[-1]), Buttons("Show", shown, "share", SHOWN.get)
         self._keep_button = button("Keep the selected layers wide", self.keep_wide, primary=True)
-        return [row(c["recipe"], c["metric"], self._keep_button)]
+        return [self.row_of(self._keep_button, recipe=recipe, metric=metric)]
 
-    def stand_alone(self) -> None:
+    def stand_alone(self) -> Self:
         super().stand_alone()
         self.children = [*self.children, widgets.HTML(self._comparison._repr_html_())]
+        return self
 
     @property
     def selected(self) -> list[str]:
@@ -99,7 +93,6 @@ class ComparisonView(View):
         comparison, name, column, selected = self._comparison, self["recipe"], self["metric"], self.selected
         gradients = column == "gradient_share"
         causes = comparison.causes[comparison.causes.recipe == name].set_index("layer")
-        self._cells = cause_cells(comparison, name)
         is_measured = self._picked is None or comparison.has_measured(name, selected)
         if is_measured:
             sentence = comparison.harm_of_bf16 + comparison.headline(name, self._picked, gradients)
@@ -110,21 +103,19 @@ class ComparisonView(View):
         else:
             sentence = "No layer is selected."
         self._keep_button.disabled = is_measured or not selected
-        self.note(
-            "Click cells to select layers to keep wide. A cell's share is an estimate; hover for its parts."
-        )
-        code = f"lab.figures.causes(comparison, {name!r}, {gradients=}, selected={selected!r}).show()"
+        self.note.tell(HINT)
+        code = [f"lab.figures.causes(comparison, {name!r}, {gradients=}, selected={selected!r}).show()"]
         if selected:
-            code += f"\nprint(comparison.headline({name!r}, {selected!r}, {gradients=}))"
-            code += f"\nplan = comparison.plan_keeping_wide({name!r}, {selected!r})"
-        spec = cause_map(comparison, name, column, selected)
+            code.append(f"print(comparison.headline({name!r}, {selected!r}, {gradients=}))")
+            code.append(f"plan = comparison.plan_keeping_wide({name!r}, {selected!r})")
+        spec = causes_map(comparison, name, gradients, selected)
         return Drawing(spec, sentence, self._badge("measured" if is_measured else "estimated"), code)
 
     def keep_wide(self) -> None:
         """Measures the recipe with the selected layers wide."""
         with self.showing_errors():
             self._keep_button.disabled = True
-            self.note("Running the batches again…")
+            self.note.tell("Running the batches again…")
             self._comparison.keep_wide(self["recipe"], self.selected)
             self.refresh()
 
@@ -145,49 +136,47 @@ class ComparisonView(View):
                 f"({tensor} of {layer}). That describes each tensor alone: Causes shows which matter."
             )
         if not self._opened:
-            self.note("Click a cell to open that tensor in the explorer.")
-        code = f"lab.figures.layers(comparison, {name!r}, {metric!r}).show()"
-        spec = layer_heatmap(matrix, name, metric)
-        return Drawing(spec, sentence, self._badge("measured"), code)
+            self.note.tell("Click a cell to open that tensor in the explorer.")
+        code = [f"lab.figures.layers(comparison, {name!r}, {metric!r}).show()"]
+        return Drawing(layer_heatmap(matrix, name, metric), sentence, self._badge("measured"), code)
 
     def heatmap_clicked(self, row: float, column: float) -> None:
-        with self.showing_errors():
-            if self["metric"] not in CAUSES:
-                self._open(self._matrix.columns[round(column)], self._matrix.index[round(row)])
-            elif (layer := self._cells.get((round(row), round(column)))) is not None:
-                selected = self.selected
-                if layer in selected:
-                    self._picked = [other for other in selected if other != layer]
-                else:
-                    self._picked = [*selected, layer]
-                self.refresh()
+        if self["metric"] not in CAUSES:
+            self._open(self._matrix.columns[round(column)], self._matrix.index[round(row)])
+        elif (layer := cause_grid(self._comparison, self["recipe"]).layer_at(row, column)) is not None:
+            others = [other for other in self.selected if other != layer]
+            self._picked = others if layer in self.selected else [*others, layer]
+            self.refresh()
 
     def _close_explorer(self) -> None:
-        self.children = [child for child in self.children if child is not self.explorer]
-        if self.explorer:
-            dispose(self.explorer)
-        self.explorer = self._opened = None
+        self._opened = None
+        self.show_below(None)
 
     def _open(self, layer: str, tensor: str) -> None:
         """Shows the very tensors that the recipe cast in the first batch, under its casts."""
         name = self["recipe"]
         self._close_explorer()
-        self.note(f"Running the first batch again to capture {layer}…")
+        self.note.tell(f"Running the first batch again to capture {layer}…")
         tensors = self._comparison.capture(layer, name)
         if not tensors:
-            self.note(f"{layer} is not cast in the first batch under {name}, so there is nothing to open.")
+            self.note.tell(
+                f"{layer} is not cast in the first batch under {name}, so there is nothing to open."
+            )
             return
         recipe = self._comparison.runs[name].plan[layer]
         assert recipe
-        self.explorer = self._open_tensors(tensors, f"comparison.capture({layer!r}, {name!r})")
+        explorer = self._open_tensors(tensors, f"comparison.capture({layer!r}, {name!r})")
         recipe_code = f"comparison.runs[{name!r}].plan[{layer!r}]"
         if "q" in tensors:
-            self.explorer.attention.show(recipe, recipe_code, layer)
-            self.explorer.tabs.selected_index = self.explorer.tabs.children.index(self.explorer.attention)
+            explorer.attention.show(recipe, recipe_code, layer)
+            explorer.tabs.selected_index = explorer.tabs.children.index(explorer.attention)
         else:
             tensor = tensor if tensor in tensors else "x"  # the gradient's row has no cast of its own
             casts = {operand: _first_cast(operand, recipe, recipe_code, layer) for operand in FIRST_CAST_IN}
-            self.explorer.tensor.show(tensor, casts)
-            self.explorer.gemm.show("x", "weight", recipe, (casts["x"], casts["weight"]))
-        self._opened, self.children = (layer, tensor), [*self.children, self.explorer]
-        self.note(f"Below: {layer} in the first batch, under {name}. A cell is a mean over all the batches.")
+            explorer.tensor.show(tensor, casts)
+            explorer.gemm.show("x", "weight", recipe, (casts["x"], casts["weight"]))
+        self._opened = layer, tensor
+        self.show_below(explorer)
+        self.note.tell(
+            f"Below: {layer} in the first batch, under {name}. A cell is a mean over all the batches."
+        )

@@ -1,70 +1,43 @@
-"""Panels about delayed scaling over steps."""
+"""The figure about delayed scaling over steps."""
 
 import pandas as pd
 
 from precision_lab.core.common.display import number, percent
-from ..shared.style import (
-    CLIPPED,
-    FLUSHED,
-    ROUNDED,
-    SCALE,
-    TEXT,
-    Panel,
-    Placed,
-    Spec,
-    axis_title,
-    compose,
-    finite,
-    log2,
-    log2_axis,
-    vertical_line,
-)
+from ..shared.marks import NOT_IN_LEGEND, Spec, label, line, vertical_line
+from ..shared.panels import Panel, axis, compose, log2, log2_axis
+from ..shared.style import CLIPPED, FLUSHED, ROUNDED, SCALE, TEXT
+
+SIZES = "amax", "clips_above", "encode_scale"  # drawn as their log2. The other columns are shares.
 
 
-def _line(
-    values: pd.Series, name: str, color: str, logarithmic: bool = False, dash: str = "solid", marker: str = ""
-) -> Spec:
-    return {
-        "type": "scatter",
-        "mode": "lines+markers" if marker else "lines",
-        "name": name,
-        "x": values.index.tolist(),
-        "y": log2(values) if logarithmic else finite(values),
-        "customdata": [number(value, 5) if logarithmic else percent(value) for value in values],
-        "line": {"color": color, "dash": dash, "shape": "linear" if marker else "hvh"},
-        "marker": {"size": 5, "symbol": marker or "circle"},
-        "hovertemplate": f"{name}: %{{customdata}} at step %{{x}}<extra></extra>",
-    }
-
-
-def steps(table: pd.DataFrame) -> Spec:
+def steps_figure(table: pd.DataFrame) -> Spec:
     """Returns the figure of `studies.delayed_scaling`: the amax, the scale and the errors at each step."""
-    events = table.event[table.event != ""]
-    lines = [vertical_line(step, color=TEXT, dash="dot", width=1) for step in events.index]
-    labels = [{"text": name, "x": x, "yanchor": "bottom"} for x, name in events.items()]
-    x = {"range": [-1, float(table.index.max()) + 1], "matches": "x3", "showticklabels": False}
-    amax = [
-        _line(table.amax, "amax", TEXT, logarithmic=True, marker="circle"),
-        _line(table.clips_above, "clips above", CLIPPED, logarithmic=True, dash="dash"),
-    ]
+
+    def curve(column: str, name: str, color: str, symbol: str = "", dash: str = "solid") -> Spec:
+        values, is_size = table[column], column in SIZES
+        hover = [
+            f"{name}: {number(y, 5) if is_size else percent(y)} at step {x:g}" for x, y in values.items()
+        ]
+        marker, shape = ({"size": 5, "symbol": symbol}, "linear") if symbol else (None, "hvh")
+        return line(log2(values) if is_size else values, color, name, hover, marker, dash=dash, shape=shape)
+
+    amax = [curve("amax", "amax", TEXT, "circle"), curve("clips_above", "clips above", CLIPPED, dash="dash")]
+    scale = [curve("encode_scale", "encode scale", SCALE) | NOT_IN_LEGEND]
     losses = [
-        _line(table.rel_error, "whole error", ROUNDED, marker="circle"),
-        _line(table.row_error, "rows' error", ROUNDED, dash="dot"),
-        _line(table.clipped_fraction, "clipped", CLIPPED, marker="triangle-up"),
-        _line(table.flushed_fraction, "flushed", FLUSHED, marker="triangle-down"),
+        curve("rel_error", "whole error", ROUNDED, "circle"),
+        curve("row_error", "rows' error", ROUNDED, dash="dot"),
+        curve("clipped_fraction", "clipped", CLIPPED, "triangle-up"),
+        curve("flushed_fraction", "flushed", FLUSHED, "triangle-down"),
     ]
-    scale = [_line(table.encode_scale, "encode scale", SCALE, logarithmic=True) | {"showlegend": False}]
-    last_x = {"range": x["range"], **axis_title("step")}
-    amax_axis = log2_axis([*table.amax, *table.clips_above])
-    share_axis = {"range": [-0.05, 1.05], "tickformat": ".0%"}
-    top = Panel("amax and the limit", amax, x, amax_axis, lines, labels)
-    middle = Panel("Encode scale", scale, x, log2_axis(table.encode_scale, 3), lines)
-    bottom = Panel("Errors, and the shares of values lost", losses, last_x, share_axis, lines)
-    placed: list[Placed] = [
-        (top, (0, 1), (0.69, 1)),
-        (middle, (0, 1), (0.42, 0.6)),
-        (bottom, (0, 1), (0, 0.33)),
-    ]
-    spec = compose(placed, height=350)
-    spec["layout"]["margin"] |= {"t": 22, "b": 62}
-    return spec
+    events, span = table.event[table.event != ""], (-1, float(table.index.max()) + 1)
+    lines = [vertical_line(step, TEXT, dash="dot", width=1) for step in events.index]
+    labels = [label(name, step, bottom=1) for step, name in events.items()]
+    x, shares = axis("", span, matches="x3", showticklabels=False), axis("", (-0.05, 1.05), tickformat=".0%")
+    panels = (
+        Panel("amax and the limit", amax, x, log2_axis(amax), lines, labels, up=(0.69, 1)),
+        Panel("Encode scale", scale, x, log2_axis(scale, 3), lines, up=(0.42, 0.6)),
+        Panel(
+            "Errors, and the shares of values lost", losses, axis("step", span), shares, lines, up=(0, 0.33)
+        ),
+    )
+    return compose(*panels, height=350, t=22, b=62)

@@ -5,14 +5,13 @@ import pandas as pd
 
 from precision_lab.core.common.display import counted, number, percent
 from precision_lab.core.ops.casts.delayed import ALGORITHMS, DelayedScaler
-from ..shared.controls import buttons, checkbox, dropdown, row
+from ..shared.controls import Buttons, Dropdown, checkbox, row
 from ..shared.view import Drawing, badge, keywords
-from ..sources.picker import Picker
+from ..sources.picker import Picker, TensorTab
 from ..sources.sources import TensorSource
-from ..sources.tensor_tab import TensorTab
 from ..tensor.ranking import TIE
 from ..tensor.sentences import main_cause
-from .figure import steps
+from .figure import steps_figure
 from .numbers import delayed_scaling
 
 LOAD_AT, SPIKE_AT = 12, 24
@@ -74,28 +73,20 @@ class DelayedView(TensorTab):
         super().__init__(Picker("Tensor", sources))
 
     def build(self) -> list[widgets.Widget]:
-        controls = self.controls = {
-            "find": self.picker.find,
-            "tensor": self.picker.choice,
-            "format": buttons("Format", ["e4m3", "e5m2"], "e4m3"),
-            "algo": buttons("amax from", list(ALGORITHMS), "max"),
-            "history": dropdown("History", [1, 2, 4, 8, 16, 1024], 8),
-            "margin": dropdown("Margin", range(9)),
-            "load": checkbox(f"Load it at step {LOAD_AT}", True),
-            "record_amax": checkbox("Record the amax on copy"),
-            "initial_std": dropdown("Initial std", [2e-4, 2e-3, 0.02, 0.2, 2.0, 20.0], 0.02),
-            "spike": checkbox(f"Spike at step {SPIKE_AT}", True),
-            "spike_size": dropdown("by", [(f"× {4**e:,}", 4.0**e) for e in range(1, 9)], 64.0),
-        }
         return [
             row(self.picker),
-            row(controls["format"], controls["algo"], controls["history"], controls["margin"]),
-            row(
-                controls["load"],
-                controls["record_amax"],
-                controls["initial_std"],
-                controls["spike"],
-                controls["spike_size"],
+            self.row_of(
+                format=Buttons("Format", ["e4m3", "e5m2"]),
+                algo=Buttons("amax from", list(ALGORITHMS), "max"),
+                history=Dropdown("History", [1, 2, 4, 8, 16, 1024], 8),
+                margin=Dropdown("Margin", range(9)),
+            ),
+            self.row_of(
+                load=checkbox(f"Load it at step {LOAD_AT}", True),
+                record_amax=checkbox("Record the amax on copy"),
+                initial_std=Dropdown("Initial std", [2e-4, 2e-3, 0.02, 0.2, 2.0, 20.0], 0.02),
+                spike=checkbox(f"Spike at step {SPIKE_AT}", True),
+                spike_size=Dropdown("by", [4.0**e for e in range(1, 9)], 64.0, "× {:,.0f}".format),
             ),
         ]
 
@@ -105,22 +96,18 @@ class DelayedView(TensorTab):
 
     def draw(self) -> Drawing:
         source, x = self.picker.source, self.load()
-        self.note(source.note)
+        self.note.tell(source.note)
         scaler = {name: self[name] for name in ("format", "history", "algo", "margin")}
         events = {"spike_at": SPIKE_AT, "spike": self["spike_size"]} if self["spike"] else {}
         if self["load"]:
-            events |= {
-                "load_at": LOAD_AT,
-                "initial_std": self["initial_std"],
-                "record_amax": self["record_amax"],
-            }
+            events |= {"load_at": LOAD_AT} | {name: self[name] for name in ("initial_std", "record_amax")}
         table = delayed_scaling(x, DelayedScaler(**scaler), **events)
         arguments = f"x, scaler, {keywords(events)}" if events else "x, scaler"
-        code = (
-            f"x = {source.code}\n"
-            f"scaler = lab.DelayedScaler({keywords(scaler)})\n"
-            f"table = lab.studies.delayed_scaling({arguments})\n"
-            "lab.figures.delayed_scaling(table).show()"
-        )
+        code = [
+            f"x = {source.code}",
+            f"scaler = lab.DelayedScaler({keywords(scaler)})",
+            f"table = lab.studies.delayed_scaling({arguments})",
+            "lab.figures.delayed_scaling(table).show()",
+        ]
         sentence = describe(table, self["record_amax"])
-        return Drawing(steps(table), sentence, badge("emulated", x.device), code, self["tensor"])
+        return Drawing(steps_figure(table), sentence, badge("emulated", x.device), code, self["tensor"])

@@ -11,9 +11,9 @@ from precision_lab.core import samples
 from precision_lab.core.common.display import counted, listed, percent
 from precision_lab.core.formats import get_format
 from precision_lab.core.ops.casts.inputs import CastInputs, cast_inputs
-from ..shared.controls import buttons, checkbox, row
+from ..shared.controls import Buttons, checkbox, row
 from ..shared.view import Drawing, View, badge
-from .figure import leaves
+from .figure import inputs_figure
 from .numbers import InputEffects
 
 POLICIES = [
@@ -83,13 +83,10 @@ class InputsView(View):
         self._paths = [path for path in dict.fromkeys(floats) if path]
         self._effects = InputEffects(self._function, self._tree) if self._function else None
         keeps = {f"keep {path}": checkbox(path) for path in self._paths}
-        controls = self.controls = {
-            "policy": buttons("Policy", POLICIES, "all"),
-            "format": buttons("Cast to", ["bf16", "fp16", "e4m3"], "bf16"),
-            **keeps,
-        }
+        self.controls |= keeps
+        policy, format = Buttons("Policy", POLICIES, "all"), Buttons("Cast to", ["bf16", "fp16", "e4m3"])
         return [
-            row(controls["policy"], controls["format"]),
+            self.row_of(policy=policy, format=format),
             row(widgets.Label("Keep"), *keeps.values()).add_class("plab-scrolling"),
         ]
 
@@ -100,10 +97,7 @@ class InputsView(View):
             self.set(**{name: False for name in self.controls if name.startswith("keep ")})
 
     def _pattern(self, path: str) -> str:
-        """Returns the entry of `keep` for this input alone.
-
-        A bare name would also match deeper in the tree.
-        """
+        """Returns the entry of `keep` for this input alone. A bare name also matches deeper in the tree."""
         pattern = glob.escape(path)
         kept = [leaf for leaf in cast_inputs(self._tree, None, [pattern]).leaves if leaf.action == "kept"]
         return pattern if len(kept) == 1 else f".{pattern}"
@@ -113,8 +107,8 @@ class InputsView(View):
         keep = [self._pattern(path) for path in self._paths if self[f"keep {path}"]]
         result = cast_inputs(self._tree, format, keep)
         cast = list(dict.fromkeys(leaf.path for leaf in result.leaves if leaf.action == "cast"))
-        code = f"inputs = {self._tree_code}\n" if self._tree_code != "inputs" else ""
-        code += f"result = lab.cast_inputs(inputs, {format!r}, keep={keep!r})\nprint(result)\n"
+        code = [f"inputs = {self._tree_code}"] if self._tree_code != "inputs" else []
+        code += [f"result = lab.cast_inputs(inputs, {format!r}, keep={keep!r})", "print(result)"]
         effects = None
         if format is None or not cast:
             sentence = (
@@ -122,9 +116,10 @@ class InputsView(View):
             )
         elif self._effects:
             effects, sentence = self._effects.table(format), _effects(self._effects, format, cast)
-            code += f"effects = lab.studies.InputEffects({self._function_code}, inputs)\n"
+            code.append(f"effects = lab.studies.InputEffects({self._function_code}, inputs)")
         else:
             sentence = _own_losses(result)
         arguments = "result" if effects is None else f"result, effects.table({format!r})"
-        code += f"lab.figures.cast_inputs({arguments}).show()"
-        return Drawing(leaves(result, effects), sentence, badge("emulated", result.leaves[0].device), code)
+        code.append(f"lab.figures.cast_inputs({arguments}).show()")
+        label = badge("emulated", result.leaves[0].device)
+        return Drawing(inputs_figure(result, effects), sentence, label, code)

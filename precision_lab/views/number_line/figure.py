@@ -4,19 +4,9 @@ import math
 
 from precision_lab.core.common.display import number
 from precision_lab.core.formats import FORMATS, Format
-from ..shared.style import (
-    CLIPPED,
-    ROUNDED,
-    SUBNORMAL,
-    TEXT,
-    Panel,
-    Spec,
-    axis_title,
-    compose,
-    log2_ticks,
-    plain_text,
-    vertical_line,
-)
+from ..shared.marks import Spec, label, points, row_bars, vertical_line
+from ..shared.panels import Panel, axis, compose, log2_ticks, row_axis
+from ..shared.style import CLIPPED, ROUNDED, SUBNORMAL, TEXT, plain_text
 
 NEIGHBOURS = 5
 PRESETS = "bf16", "fp16", "e5m2", "e4m3", "e2m1"
@@ -24,16 +14,8 @@ PRESETS = "bf16", "fp16", "e5m2", "e4m3", "e2m1"
 
 def _marks(name: str, values: dict[float, float], height: float, symbol: str, color: str) -> Spec:
     """Returns a row of markers. `values` gives the value that each position on the axis stands for."""
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "name": name,
-        "x": list(values),
-        "y": [height] * len(values),
-        "marker": {"symbol": symbol, "size": 16, "color": color, "line": {"color": color, "width": 2}},
-        "text": [number(value, 12) for value in values.values()],
-        "hoverinfo": "text",
-    }
+    hovers, edge = [number(value, 12) for value in values.values()], {"color": color, "width": 2}
+    return points(values, [height] * len(values), color, name, hovers, symbol=symbol, size=16, line=edge)
 
 
 def _digits_to_tell_apart(values: list[float]) -> int:
@@ -61,7 +43,7 @@ def _neighbourhood(format: Format, code: int, wanted: float) -> Panel:
     traces = [_marks(f"values of {plain_text(format.name)}", {v: v for v in values}, 0, "line-ns", TEXT)]
     labels, positions = [], list(values)
     if math.isnan(stored):
-        labels.append({"text": "NaN has no place on this line", "x": values[len(values) // 2]})
+        labels.append(label("NaN has no place on this line", values[len(values) // 2]))
     else:
         position = stored if math.isfinite(stored) else end + 3 * sign * room
         traces.append(_marks("stored", {position: stored}, 0, "circle", ROUNDED))
@@ -72,15 +54,10 @@ def _neighbourhood(format: Format, code: int, wanted: float) -> Panel:
         position = end + 1.5 * sign * room if is_off_the_scale else wanted
         traces.append(_marks("wanted", {position: wanted}, 0.6, "triangle-down", CLIPPED))
         positions.append(position)
-        labels.append({"text": "wanted", "x": position, "xanchor": "left", "xshift": 12})
+        labels.append(label("wanted", position, "left", xshift=12))
         if is_off_the_scale:
             ticks[position] = f"{number(wanted, 6)}<br>(not to scale)"
-    x = {
-        "range": [min(positions) - 0.8 * room, max(positions) + room],
-        "tickvals": list(ticks),
-        "ticktext": list(ticks.values()),
-        "showgrid": False,
-    }
+    x = axis("", (min(positions) - 0.8 * room, max(positions) + room), ticks, showgrid=False)
     return Panel("The values nearby", traces, x, {"range": [-0.5, 1], "visible": False}, labels=labels)
 
 
@@ -89,47 +66,28 @@ def _ranges(format: Format, value: float) -> Panel:
     formats = list(dict.fromkeys([*(FORMATS[name] for name in PRESETS), format]))
 
     def spans(name: str, color: str, ends: list[tuple[float, float]]) -> Spec:
-        return {
-            "type": "bar",
-            "orientation": "h",
-            "name": name,
-            "base": [math.log2(low) for low, _ in ends],
-            "x": [math.log2(high / low) for low, high in ends],
-            "y": list(range(len(ends))),
-            "marker": {"color": color},
-            "hovertext": [f"{name}: {number(low)} to {number(high, 6)}" for low, high in ends],
-            "hoverinfo": "text",
-        }
+        hovers = [f"{name}: {number(low)} to {number(high, 6)}" for low, high in ends]
+        bars = row_bars([math.log2(high / low) for low, high in ends], color, name, hovers)
+        return bars | {"base": [math.log2(low) for low, _ in ends]}
 
     traces = [
         spans("subnormal", SUBNORMAL, [(f.min_subnormal, f.min_normal) for f in formats]),
         spans("normal", ROUNDED, [(f.min_normal, f.max) for f in formats]),
     ]
     log2_value = math.log2(abs(value)) if math.isfinite(value) and value else None
-    lines = []
-    if log2_value is not None:
-        lines.append(vertical_line(log2_value, color=CLIPPED, dash="dash") | {"layer": "above"})
+    lines = [] if log2_value is None else [vertical_line(log2_value, CLIPPED, "above", dash="dash")]
     reach = max(32, abs(log2_value or 0) + 4)
-    x = {
-        "range": [-reach, reach],
-        **log2_ticks(-reach, reach),
-        **axis_title("magnitude (bf16 runs from 2⁻¹³³ to 2¹²⁸)"),
-    }
-    names = [plain_text(f.name.removeprefix("custom ")) for f in formats]
-    names = [f"<b>{name}</b> " if f == format else f"{name} " for f, name in zip(formats, names, strict=True)]
-    y = {"tickvals": list(range(len(names))), "ticktext": names, "autorange": "reversed", "showgrid": False}
+    x = axis("magnitude (bf16 runs from 2⁻¹³³ to 2¹²⁸)", (-reach, reach), log2_ticks(-reach, reach))
+    y = row_axis([f.name.removeprefix("custom ") for f in formats], formats.index(format))
     return Panel("Range", traces, x, y, lines)
 
 
-def number_line(format: Format, code: int, wanted: float) -> Spec:
+def value_figure(format: Format, code: int, wanted: float) -> Spec:
     """Returns the value of the bit pattern `code` among its neighbours, above the ranges of the formats.
 
     `wanted` is NaN where no number was asked for.
     """
-    panels = (
-        (_neighbourhood(format, code, wanted), (0, 1), (0.77, 1)),
-        (_ranges(format, wanted), (0, 1), (0, 0.47)),
-    )
-    spec = compose(panels, 340)
+    nearby, ranges = _neighbourhood(format, code, wanted), _ranges(format, wanted)
+    spec = compose(nearby.at(up=(0.77, 1)), ranges.at(up=(0, 0.47)), height=340)
     spec["layout"]["barmode"] = "overlay"
     return spec

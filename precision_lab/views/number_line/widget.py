@@ -1,4 +1,4 @@
-"""One number in one format, bit by bit."""
+"""`number_line`: one number in one format, bit by bit."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ import ipywidgets as widgets
 import torch
 
 from precision_lab.core.common.display import number
+from precision_lab.core.common.errors import require_choice
 from precision_lab.core.formats import FORMATS, Format, format_code
 from precision_lab.core.ops.casts.cast import cast
-from ..shared.controls import buttons, checkbox, dropdown, row
+from ..shared.controls import FULL_DESCRIPTION, Buttons, Dropdown, checkbox, row
 from ..shared.style import power_of_two
 from ..shared.view import Drawing, View
-from .figure import PRESETS, number_line
+from .figure import PRESETS, value_figure
 
 MOST_BITS = 1 + 8 + 10  # the sign, and the longest exponent and mantissa on offer
 
@@ -21,36 +22,28 @@ MOST_BITS = 1 + 8 + 10  # the sign, and the longest exponent and mantissa on off
 class NumberLine(View):
     def __init__(self, value: float, format: str) -> None:
         super().__init__()
-        if not math.isfinite(value):
-            raise ValueError(
-                f"Start from a finite number, not {value}. Set the exponent bits to see the others."
-            )
         self._start = value, format
+        self.add_class("plab-large")
 
     def build(self) -> list[widgets.Widget]:
-        layout = {"width": "30px", "padding": "0"}
-        self._bits = [widgets.ToggleButton(layout=layout) for _ in range(MOST_BITS)]
-        controls = self.controls = {
-            "value": widgets.FloatText(
-                self._start[0],
-                description="Store",
-                style={"description_width": "initial"},
-                layout={"width": "280px"},
-            ),
-            "format": buttons("in", PRESETS, self._start[1]),
-            "exponent_bits": dropdown("Or build a format: exponent bits", range(2, 9)),
-            "mantissa_bits": dropdown("mantissa bits", range(1, 11)),
-            "saturate": checkbox("Saturate"),
-            **{f"bit {at}": bit for at, bit in enumerate(self._bits)},
-        }
+        value, format = self._start
+        self._bits = [
+            widgets.ToggleButton(layout={"width": "30px", "padding": "0"}) for _ in range(MOST_BITS)
+        ]
         self._fields = [widgets.HBox() for _ in range(3)]
         labels = map(widgets.Label, ("Click a bit: sign", "exponent", "mantissa"))
-        self.control_changed("format")
-        return [
-            row(controls["value"], controls["format"], controls["saturate"]),
-            row(controls["exponent_bits"], controls["mantissa_bits"]),
+        box = widgets.FloatText(value, description="Store", style=FULL_DESCRIPTION, layout={"width": "280px"})
+        rows = [
+            self.row_of(value=box, format=Buttons("in", PRESETS, format), saturate=checkbox("Saturate")),
+            self.row_of(
+                exponent_bits=Dropdown("Or build a format: exponent bits", range(2, 9)),
+                mantissa_bits=Dropdown("mantissa bits", range(1, 11)),
+            ),
             row(*(part for pair in zip(labels, self._fields, strict=True) for part in pair)),
         ]
+        self.controls |= {f"bit {at}": bit for at, bit in enumerate(self._bits)}
+        self.control_changed("format")
+        return rows
 
     @property
     def format(self) -> Format:
@@ -65,12 +58,9 @@ class NumberLine(View):
 
     def as_html(self) -> str:
         """Returns the bits as text, for a static page, which has no buttons."""
-        sign, exponent, mantissa = (
-            "".join(bit.description for bit in field.children) for field in self._fields
-        )
-        return (
-            f"Its bits: sign <code>{sign}</code>, exponent <code>{exponent}</code>, "
-            f"mantissa <code>{mantissa}</code>"
+        fields = ("".join(bit.description for bit in field.children) for field in self._fields)
+        return "Its bits: sign <code>{}</code>, exponent <code>{}</code>, mantissa <code>{}</code>".format(
+            *fields
         )
 
     @property
@@ -134,6 +124,13 @@ class NumberLine(View):
         format, code = self.format, self._code_point
         spelled = format_code(format).replace("Format", "lab.Format")
         call = f"lab.get_format({spelled}).decode({code:#0{format.bits + 2}b})"
-        return Drawing(
-            number_line(format, code, self._wanted()), self._sentence(), f"{format.bits} bits", call
-        )
+        spec = value_figure(format, code, self._wanted())
+        return Drawing(spec, self._sentence(), f"{format.bits} bits", [call])
+
+
+def number_line(value: float = 257, format: str = "bf16") -> NumberLine:
+    """Returns a widget that stores one number in a format, with bits to flip and a format to build."""
+    require_choice("format", format, PRESETS)
+    if not math.isfinite(value := float(value)):
+        raise ValueError(f"Start from a finite number, not {value}. Set the exponent bits to see the others.")
+    return NumberLine(value, format).stand_alone()

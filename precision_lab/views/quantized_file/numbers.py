@@ -23,12 +23,12 @@ from precision_lab.core.ops.default_device import require_device
 from precision_lab.tools.checkpoints.entries import Encoding
 from precision_lab.tools.checkpoints.load import Checkpoint, Tensors, as_tensors
 from ..tensor.ranking import GivenSchemes, balanced_error, compare_schemes
-from .rescaling import sign_of_rescaling, without_factors
 
 FAR_OFF = 3  # times the largest error among the schemes of its width. E5M2 alone has twice that of E4M3.
 UNRELATED = 0.7  # an error that rounding does not reach at any width
 LARGEST_KERNEL = 15  # a 3-D weight whose last axis is longer is a stack of experts, and not a convolution
 WORKING_BYTES = 24  # for each value of a matrix that is being measured
+FITTING_ROUNDS, BF16_STEP = 8, 2.0**-7
 
 
 class LayerError(NamedTuple):
@@ -86,6 +86,32 @@ def _balanced_error_of(exact: torch.Tensor, dequantised: torch.Tensor) -> float:
     return balanced_error(quantize(exact, lambda _: dequantised))
 
 
+def _has_sign_of_rescaling(original: Tensors, quantized: Tensors) -> bool:
+    """Returns whether some tensor may hold the inverses of factors that smoothing put on rows and columns.
+
+    That is ModelOpt's `pre_quant_scale`, or a norm's weight or a bias that differs from the original.
+    """
+    for name, shape in quantized.shapes.items():
+        if name.endswith("pre_quant_scale") and name not in original:
+            return True
+        is_shared_vector = len(shape) == 1 and original.shapes.get(name) == shape
+        if is_shared_vector and name not in quantized.parts and quantized.dtypes[name].is_floating_point:
+            before, after = (tensors[name].cpu().float() for tensors in (original, quantized))
+            if (after - before).norm() > BF16_STEP * before.norm():
+                return True
+    return False
+
+
+def _without_factors(exact: torch.Tensor, got: torch.Tensor) -> torch.Tensor:
+    """Returns `got`, times the factors for each row and column that bring it closest to `exact`."""
+    products, squares = got * exact, got * got
+    rows = exact.new_ones(len(exact))
+    for _ in range(FITTING_ROUNDS):
+        columns = (rows @ products / (rows.square() @ squares)).nan_to_num_(1, 1, 1)
+        rows = (products @ columns / (squares @ columns.square())).nan_to_num_(1, 1, 1)
+    return got * rows[:, None] * columns
+
+
 class FileComparison(Displayed):
     """The result of `compare_quantized`. Every error is a balanced error against the original.
 
@@ -123,7 +149,7 @@ class FileComparison(Displayed):
         # Whatever part is measured should stand for the whole model, and not for its first blocks.
         random.Random(0).shuffle(paired)
         self.waiting = deque(sorted(paired, key=lambda name: name not in quantized.encodings))
-        self._may_be_rescaled = sign_of_rescaling(original, quantized) is not None
+        self._may_be_rescaled = _has_sign_of_rescaling(original, quantized)
 
     def _nothing_in_common(self) -> str:
         reasons = list(self.not_compared.items())
@@ -174,7 +200,7 @@ class FileComparison(Displayed):
         """Returns the matrix's row of `layers`, and its row of `scheme_errors`."""
         error, is_rescaled = _balanced_error_of(exact, dequantised), False
         if self._may_be_rescaled:
-            fitted = _balanced_error_of(exact, without_factors(exact, dequantised))
+            fitted = _balanced_error_of(exact, _without_factors(exact, dequantised))
             # Factors also fit a little of the rounding: more in a small matrix, and under a large error.
             by_chance = 0.1 + 4 * sum(1 / side for side in exact.shape) + 2 * fitted * fitted
             if fitted * fitted < error * error * (1 - by_chance):

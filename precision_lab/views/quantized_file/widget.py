@@ -1,10 +1,8 @@
 """The view that holds a quantised file against its original."""
 
 import os
-import threading
-import time
 from itertools import islice
-from weakref import WeakValueDictionary
+from typing import Self
 
 import ipywidgets as widgets
 import torch
@@ -12,42 +10,36 @@ import torch
 from precision_lab.core.common.display import counted, html_table
 from precision_lab.core.ops.casts.scheme import SCHEMES
 from precision_lab.tools.checkpoints.load import Checkpoint
-from ..shared.controls import button, buttons, dropdown, offer, row, set_visible
-from ..shared.style import blank
-from ..shared.view import Drawing, Message, View, badge, running_cell
-from ..sources.own_schemes import Offered, own_schemes
+from ..shared.background import BackgroundView
+from ..shared.controls import Buttons, Dropdown, Message, button, row, set_visible
+from ..shared.panels import compose
+from ..shared.view import Drawing, badge
+from ..sources.own_schemes import Offered, own_schemes, schemes_code
 from ..sources.picker import LISTED
+from ..sources.sources import DeviceChoice
 from ..tensor.ranking import GivenSchemes
 from .figure import file_against_schemes, nearest_width
 from .numbers import FileComparison
 from .sentences import cautions, coverage, verdict
 
 FIRST_VALUES = 1 << 24  # measured before the first figure
-SECONDS_PER_REDRAW = 1.0
 MOST_REASONS = 50
 HINT = "Click a point to rank the schemes on it. These are errors of weights, not effects on the model."
-
-_last_started: "WeakValueDictionary[str | None, QuantizedFileView]" = WeakValueDictionary()  # by cell
 
 
 def _code(checkpoint: Checkpoint, name: str) -> str:
     return repr(os.fspath(checkpoint)) if isinstance(checkpoint, str | os.PathLike) else name
 
 
-class QuantizedFileView(View):
+class QuantizedFileView(BackgroundView):
     """The errors of a quantised file's layers, beside those of the schemes.
 
     It opens on the first few layers, and measures the others on a thread of its own.
     """
 
     def __init__(
-        self,
-        original: Checkpoint,
-        quantized: Checkpoint,
-        schemes: GivenSchemes,
-        device: torch.device | str | None,
+        self, original: Checkpoint, quantized: Checkpoint, schemes: GivenSchemes, device: DeviceChoice
     ) -> None:
-        self._stop, self._thread, self._lock = threading.Event(), threading.Thread(), threading.RLock()
         super().__init__()
         own = own_schemes(schemes)
         offered = {name: Offered.spelled_out(name) for name in SCHEMES} | own
@@ -55,11 +47,10 @@ class QuantizedFileView(View):
         self.comparison = FileComparison(original, quantized, named, device)
         self._arguments = [_code(original, "original"), _code(quantized, "quantized")]
         if own:
-            entries = ", ".join(f"{label!r}: {offering.code}" for label, offering in offered.items())
-            self._arguments.append(f"{{{entries}}}")
+            self._arguments.append(schemes_code(offered))
         if device is not None:
             self._arguments.append(f"device={str(device)!r}")
-        self._cell, self.cautions = running_cell(), Message()
+        self.cautions = Message()
         self._drawn_layers: list[str] = []
         values = 0
         while self.comparison.waiting and (values < FIRST_VALUES or self.comparison.layers.empty):
@@ -73,23 +64,16 @@ class QuantizedFileView(View):
         if comparison.layers.empty:
             return []
         widths = sorted(set(comparison.scheme_bits.element_bits.dropna().astype(int)))
-        self.controls = {
-            "of": dropdown("Rank on", self._choices()),
-            "bits": buttons(
-                "Lines",
-                [(f"{w}-bit schemes", w) for w in widths],
-                nearest_width(comparison, None),
-            ),
-        }
+        bits = Buttons("Lines", widths, nearest_width(comparison, None), "{}-bit schemes".format)
         self._stop_button = button("Stop", self.stop)
         self._go_on_button = button("Measure the rest", self.go_on)
         self._progress = widgets.IntProgress(layout={"width": "120px"})
         self._measuring = row(self._progress, self._stop_button, self._go_on_button)
-        return [row(*self.controls.values(), self._measuring)]
+        return [self.row_of(self._measuring, of=Dropdown("Rank on", self._choices()), bits=bits)]
 
-    def opened(self) -> "QuantizedFileView":
+    def stand_alone(self) -> Self:
         """Returns the view, once it is drawn and has begun to measure the layers that are left."""
-        self.stand_alone()
+        super().stand_alone()
         # A caution belongs directly under the sentence that it qualifies.
         at = self.children.index(self._status) + 1
         self.children = [*self.children[:at], self.cautions, *self.children[at:]]
@@ -106,8 +90,7 @@ class QuantizedFileView(View):
     def point_clicked(self, point: int) -> None:
         name = self._drawn_layers[point]
         with self._drawing_once():
-            offer(self.controls["of"], name, name)
-            self.set(of=name)
+            self.select("of", name)
 
     def control_changed(self, name: str) -> None:
         if name == "of":
@@ -115,59 +98,22 @@ class QuantizedFileView(View):
 
     def go_on(self) -> None:
         """Measures the layers that are left, and returns at once."""
-        if self.comparison.waiting and not self._thread.is_alive():
-            # Running a cell again removes its earlier view from the page, and that view's Stop button too.
-            if self._cell and (earlier := _last_started.get(self._cell)):
-                earlier.stop()
-            _last_started[self._cell] = self
-            self._stop.clear()
-            self._thread = threading.Thread(target=self._measure, daemon=True)
-            self._thread.start()
+        if self.comparison.waiting and not self.is_running:
+            if self.cell:
+                self.take_over_cell()
+            self.run(self._measure)
 
     def _measure(self) -> None:
-        self._show_buttons(is_measuring=True)
-        next_redraw = time.monotonic() + SECONDS_PER_REDRAW
-        with self.showing_errors():
-            while self.comparison.waiting and not self._stop.is_set():
-                self.comparison.measure_next()
-                if (start := time.monotonic()) > next_redraw:
-                    self.refresh()
-                    # A figure of thousands of experts must not take the time that measuring needs.
-                    next_redraw = start + max(SECONDS_PER_REDRAW, 10 * (time.monotonic() - start))
-            self._list_layers()
-        self._show_buttons(is_measuring=False)
+        self.step_through(self.comparison.measure_next() for _ in range(len(self.comparison.waiting)))
+        # The new layers are offered only now, since a change would close the list under the pointer.
+        with self._drawing_once(), self._syncing_controls():
+            chosen = self["of"]
+            self.controls["of"].options = self._choices()
+            self.select("of", chosen)
 
-    def _list_layers(self) -> None:
-        """Offers the layers measured so far.
-
-        It runs only when the measuring ends, since a change would close the list under the pointer.
-        """
-        chosen, bits, choices = self["of"], self["bits"], self._choices()
-        with self._lock, self._drawing_once():
-            is_listed = any(value == chosen for _, value in choices)
-            self.controls["of"].options = choices if is_listed else [*choices, (chosen, chosen)]
-            self.set(of=chosen, bits=bits)
-
-    def _show_buttons(self, is_measuring: bool) -> None:
-        set_visible(self._stop_button, is_measuring)
-        set_visible(self._go_on_button, not is_measuring)
-
-    def stop(self) -> None:
-        """Ends the measuring after the tensor that is under way, and returns at once."""
-        self._stop.set()
-
-    def wait(self) -> None:
-        """Blocks until the measuring has ended."""
-        if self._thread.is_alive():
-            self._thread.join()
-
-    def close(self) -> None:
-        self._stop.set()
-        super().close()
-
-    def refresh(self) -> None:
-        with self._lock:
-            super().refresh()
+    def show_running(self, is_running: bool) -> None:
+        set_visible(self._stop_button, is_running)
+        set_visible(self._go_on_button, not is_running)
 
     def _show_reasons(self, reasons: dict[str, str]) -> None:
         rows = list(islice(reasons.items(), MOST_REASONS))
@@ -181,18 +127,21 @@ class QuantizedFileView(View):
         comparison = self.comparison.snapshot()
         self._show_reasons(comparison.not_compared)
         limit = [f"limit={comparison.tensors_done}"] if comparison.waiting else []
-        code = f"result = lab.studies.compare_quantized({', '.join(self._arguments + limit)})\nprint(result)"
+        code = [
+            f"result = lab.studies.compare_quantized({', '.join(self._arguments + limit)})",
+            "print(result)",
+        ]
         label = badge("emulated", torch.device(comparison.device or "cpu"))
         if not self.controls:
             sentence = f"No quantised matrix was found among those compared. {coverage(comparison)}"
-            return Drawing(blank(10), sentence, label, code)
+            return Drawing(compose(height=10), sentence, label, code)
         set_visible(self._measuring, bool(comparison.waiting))
         self._progress.max = comparison.tensors_done + len(comparison.waiting)
         self._progress.value = comparison.tensors_done
         if warning := cautions(comparison):
             self.cautions.warn(warning)
-        self.note(HINT)
+        self.note.tell(HINT)
         of, bits, self._drawn_layers = self["of"], self["bits"], comparison.layers.index.tolist()
-        code += f"\nlab.figures.compare_quantized(result, {of!r}, bits={bits}).show()"
+        code.append(f"lab.figures.compare_quantized(result, {of!r}, bits={bits}).show()")
         sentence = f"{verdict(comparison, of)} {coverage(comparison)}"
         return Drawing(file_against_schemes(comparison, of, bits), sentence, label, code)

@@ -1,15 +1,14 @@
 """The view of a search: pick a point of the frontier, edit its plan, and measure it again."""
 
 import math
-from typing import Any
 
 import ipywidgets as widgets
 
 from precision_lab.core.recipes import Recipe, recipe_code
 from precision_lab.tools.search.result import EDITED, Search
-from ..shared.controls import button, buttons, dropdown, row
-from ..shared.layer_grid import layer_grid, row_kinds
-from ..shared.view import Drawing, Message, View
+from ..shared.controls import Buttons, Dropdown, Message, button
+from ..shared.layer_grid import LayerGrid
+from ..shared.view import Drawing, View
 from .figure import frontier_beside_plan, frontier_panel, plan_panel, unmeasured_at
 from .rules import PlanRules
 
@@ -42,14 +41,17 @@ class SearchView(View):
 
     def build(self) -> list[widgets.Widget]:
         layers = list(self._choice)
-        self.controls = {
-            "layer": dropdown("Layer", layers),
-            "recipe": buttons("Recipe", list(self._search.recipes), self._choice[layers[0]]),
-        }
+        layer, recipe = (
+            Dropdown("Layer", layers),
+            Buttons("Recipe", list(self._search.recipes), self._choice[layers[0]]),
+        )
         self._measure_button = button("Measure", self.measure, primary=True)
         self._discard_button = button("Discard edits", self.discard)
         self.message.tell(HINT)
-        return [row(*self.controls.values(), self._measure_button, self._discard_button), self.message]
+        return [
+            self.row_of(self._measure_button, self._discard_button, layer=layer, recipe=recipe),
+            self.message,
+        ]
 
     def control_changed(self, name: str) -> None:
         """Follows a control or a click. A click's `name` is "point" on the frontier, "cell" in the plan."""
@@ -81,9 +83,7 @@ class SearchView(View):
             self._selected = self._search.choices.index(self._choice)
 
     def heatmap_clicked(self, row: float, column: float) -> None:
-        grid = layer_grid(list(self._choice))
-        kind = row_kinds(grid)[round(row)]
-        if (layer := grid.get((kind, round(column)))) is not None:
+        if (layer := LayerGrid(self._choice).layer_at(row, column)) is not None:
             with self._drawing_once():
                 self.controls["layer"].value = layer
                 self._changed("cell", None)
@@ -139,9 +139,5 @@ class SearchView(View):
         )
         plan = plan_panel(search, self._choice, self._rules.unit(self["layer"]), self._fixed)
         label = f"quality {'measured' if measured else 'unknown'} · cost estimated"
-        return Drawing(frontier_beside_plan(frontier, plan), sentence, label, _code(self.plan))
-
-
-def _code(plan: dict[str, Any]) -> str:
-    entries = [f"    {layer!r}: {recipe_code(recipe)}," for layer, recipe in plan.items()]
-    return "\n".join(["plan = {", *entries, "}"])
+        entries = [f"    {layer!r}: {recipe_code(recipe)}," for layer, recipe in self.plan.items()]
+        return Drawing(frontier_beside_plan(frontier, plan), sentence, label, ["plan = {", *entries, "}"])

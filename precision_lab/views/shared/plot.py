@@ -12,8 +12,8 @@ from typing import Any
 import traitlets
 from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
+from .marks import Spec
 from .scripted import ScriptedBox
-from .style import Spec
 
 
 class Plot(ScriptedBox):
@@ -31,8 +31,16 @@ class Plot(ScriptedBox):
         self._clicked = clicked
         self.on_msg(self._received)
 
-    def draw(self, spec: Spec) -> None:
+    def draw(self, spec: Spec, zoom_key: str = "") -> Spec:
+        """Returns the figure as drawn: an axis keeps a zoom until `zoom_key` or its own range changes."""
+        axes = {
+            name: axis | {"uirevision": f"{zoom_key} {axis.get('range')}"}
+            for name, axis in spec["layout"].items()
+            if name.startswith(("xaxis", "yaxis"))
+        }
+        spec = spec | {"layout": spec["layout"] | axes}
         self.spec = json.dumps(spec, separators=(",", ":"), allow_nan=False)
+        return spec
 
     def _received(self, _: Any, message: dict[str, Any], __: Any) -> None:
         if "needs_plotly" in message:

@@ -1,22 +1,23 @@
 """What every tab shares: controls above a sentence, a figure that updates in place, and its code."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import ipywidgets as widgets
 import torch
-from IPython import get_ipython
 
 from precision_lab.core.common.display import NO_MATHJAX
 from precision_lab.core.common.errors import error_text, require_choice
 from precision_lab.core.kernels import driver_name
+from .controls import Buttons, Dropdown, Message, row
+from .marks import Spec
 from .plot import Plot
 from .scripted import assets
 from .still import BoxWithStill
-from .style import Spec, forget_zoom_with
 
 
 class Drawing(NamedTuple):
@@ -24,9 +25,16 @@ class Drawing(NamedTuple):
 
     spec: Spec
     sentence: str
-    badge: str
-    code: str
+    badge: str = ""
+    code: Sequence[str] = ()  # its lines, of which empty ones are left out
     zoom_key: str = ""  # a zoom lasts until this changes
+
+
+class Code(str):
+    """Python source, which stays unquoted in the `repr` of a container and in `keywords`."""
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def badge(backend: str, device: torch.device) -> str:
@@ -45,77 +53,56 @@ def styled(box: widgets.Box) -> None:
         box.add_class(name)
 
 
-def running_cell() -> str | None:
-    """Returns the id of the notebook cell that is running, where the front end tells it."""
-    request = getattr(get_ipython(), "parent_header", None) or {}
-    return request.get("metadata", {}).get("cellId")
-
-
 def dispose(widget: Any) -> None:
-    """Closes a widget and all its parts.
-
-    Until then, ipywidgets keeps each, and all that its callbacks hold.
-    """
+    """Closes a widget and all its parts. Until then, ipywidgets keeps each, and what its callbacks hold."""
     parts = [getattr(widget, name, None) for name in ("layout", "style")]
-    if isinstance(widget, View):
-        parts += widget.parts
+    if isinstance(widget, View):  # not all of its widgets are on show
+        parts += [*widget.controls.values(), *vars(widget).values()]
     for part in [*getattr(widget, "children", ()), *parts]:
-        if part is not None and part is not assets():
+        if isinstance(part, widgets.Widget) and part is not assets():
             dispose(part)
     widget.close()
-
-
-class Message(widgets.HTML):
-    """A line of text that answers the controls above it. `text` is what it says."""
-
-    text = ""
-
-    def tell(self, text: str) -> None:
-        self._show(text, "plab-hint")
-
-    def answer(self, text: str) -> None:
-        self._show(text, "plab-answer")
-
-    def warn(self, text: str) -> None:
-        self._show(text, "plab-warning")
-
-    def refuse(self, text: str) -> None:
-        self.text, self.value = text, f'<div class="plab-error" role="alert">{escape(text)}</div>'
-
-    def clear(self) -> None:
-        self.text = self.value = ""
-
-    def _show(self, text: str, css_class: str) -> None:
-        self.text, self.value = text, f'<div class="{css_class}">{escape(text)}</div>'
 
 
 class View(BoxWithStill):
     """Controls above a sentence, a figure and the code that reproduces them.
 
-    A subclass lays out its controls in `build`, and reads them in `draw` as `self[name]`.
+    A subclass lays out its controls in `build`, and reads them in `draw` as `self[name]`. `note` is a line of
+    text above the figure, and `explorer` is an explorer that was opened below it.
     """
 
     gives_code = True
-    silent_controls: tuple[str, ...] = ()  # those whose change alone leaves the figure as it is
 
     def __init__(self) -> None:
         super().__init__()
         self.controls: dict[str, Any] = {}
+        self.opening: dict[str, Any] = {}  # first values for the controls, in place of their usual ones
         self.code, self.sentence, self.error = "", "", ""
         self.spec: Spec = {}
+        self.explorer: Any = None
         self._started = self._is_redraw_held = self._is_syncing_controls = False
+        self._lock = threading.RLock()  # between the controls and a thread that redraws
         self._status, self._detail, self._code = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        self._note, self._plot = Message(), Plot(self._clicked)
+        self.note, self._plot = Message(), Plot(self._clicked)
         self._results = widgets.VBox([self._plot, self._detail])
 
-    @property
-    def parts(self) -> list[widgets.Widget]:
-        """Its widgets, whether or not they are on show."""
-        return [*self.controls.values(), self._status, self._note, self._results, self._code]
-
     def build(self) -> list[widgets.Widget]:
-        """Returns the rows of controls, after filling `self.controls`."""
+        """Returns the rows of controls, most of which come from `row_of`."""
         raise NotImplementedError
+
+    def row_of(self, /, *after: widgets.Widget, **controls: Any) -> widgets.HBox:
+        """Returns a row of controls, which the view keeps by these names. Other widgets go `after` them."""
+        self.controls |= controls
+        for name in controls.keys() & self.opening.keys():
+            self.select(name, self.opening[name])
+        return row(*controls.values(), *after)
+
+    def select(self, name: str, value: Any) -> None:
+        """Sets a control. One that offers choices gets the value as a new choice if it lacks it."""
+        control = self.controls[name]
+        if isinstance(control, Buttons | Dropdown):
+            control.offer(value)
+        control.value = value
 
     def draw(self) -> Drawing:
         raise NotImplementedError
@@ -143,20 +130,28 @@ class View(BoxWithStill):
             with self.showing_errors():
                 rows = self.build()
                 for name, control in self.controls.items():
-                    if name not in self.silent_controls:
+                    if name != "find":  # typing in a search box leaves the figure as it is
                         control.observe(partial(self._changed, name), "value")
                 self.refresh()
                 # Whatever answers the user stands above the figure, where it is always in sight.
-                children = [*rows, self._status, self._note, self._results]
+                children = [*rows, self._status, self.note, self._results]
                 if self.gives_code:
                     children.append(widgets.Accordion([self._code], titles=["Code for this view"]))
                 self.children = children
 
-    def stand_alone(self) -> None:
-        """Starts a view that is shown outside the explorer's tabs."""
+    def stand_alone(self) -> Self:
+        """Returns the view, started and styled to be shown outside the explorer's tabs."""
         self.start()
         self.children = [assets(), *self.children]
         styled(self)
+        return self
+
+    def show_below(self, explorer: Any) -> None:
+        """Shows an explorer in place of the one before, or none for None."""
+        earlier, self.explorer = self.explorer, explorer
+        self.children = [child for child in (*self.children, explorer) if child not in (None, earlier)]
+        if earlier:
+            dispose(earlier)
 
     def __getitem__(self, control: str) -> Any:
         return self.controls[control].value
@@ -170,19 +165,25 @@ class View(BoxWithStill):
                 self.controls[name].value = value
 
     def _changed(self, name: str, _: Any) -> None:
-        if not self._is_syncing_controls:
-            with self.showing_errors(), self._drawing_once():
-                self._is_syncing_controls = True
-                try:
+        with self._lock:
+            if not self._is_syncing_controls:
+                with self.showing_errors(), self._drawing_once(), self._syncing_controls():
                     self.control_changed(name)
-                finally:
-                    self._is_syncing_controls = False
+
+    @contextmanager
+    def _syncing_controls(self) -> Iterator[None]:
+        """Makes changes to the controls inside the block count as the view's own, and not as the user's."""
+        was_syncing, self._is_syncing_controls = self._is_syncing_controls, True
+        try:
+            yield
+        finally:
+            self._is_syncing_controls = was_syncing
 
     @contextmanager
     def _drawing_once(self) -> Iterator[None]:
         """Holds back the redraws that changes inside the block would cause, and draws once at its end."""
-        was_held, self._is_redraw_held = self._is_redraw_held, True
-        with ExitStack() as held:  # the figure reaches the browser before the other controls' changes
+        with self._lock, ExitStack() as held:  # the figure reaches the browser before the controls' changes
+            was_held, self._is_redraw_held = self._is_redraw_held, True
             for control in self.controls.values():
                 held.enter_context(control.hold_sync())
             try:
@@ -191,15 +192,6 @@ class View(BoxWithStill):
                 self._is_redraw_held = was_held
             if not was_held:
                 self.refresh()
-
-    def note(self, text: str) -> None:
-        self._note.tell(text)
-
-    def answer(self, text: str) -> None:
-        self._note.answer(text)
-
-    def warn(self, text: str) -> None:
-        self._note.warn(text)
 
     def show_progress(self, text: str) -> None:
         """Dims the figure until the next one is drawn."""
@@ -220,21 +212,17 @@ class View(BoxWithStill):
             )
             # What is left describes other settings than the controls show.
             self._results.add_class("plab-stale")
-            self._note.clear()
+            self.note.clear()
             self.code = self.sentence = self._code.value = ""
             if self._status not in self.children:
                 self.children = [self._status]
 
     def refresh(self) -> None:
-        with self.showing_errors():
-            drawing = self.draw()
-            self.spec = forget_zoom_with(drawing.zoom_key, drawing.spec)
-            self._plot.draw(self.spec)
-            self.code = f"import precision_lab as lab\n\n{drawing.code}"
-            self.sentence, self.error = drawing.sentence, ""
+        with self._lock, self.showing_errors():
+            spec, self.sentence, label, code, zoom_key = self.draw()
+            self.spec = self._plot.draw(spec, zoom_key)
+            self.code, self.error = "\n".join(["import precision_lab as lab", "", *filter(None, code)]), ""
             self._results.remove_class("plab-stale")
-            label = f'<span class="plab-badge">{escape(drawing.badge)}</span>' if drawing.badge else ""
-            self._status.value = (
-                f'<div class="plab-status">{label}<span>{escape(drawing.sentence)}</span></div>'
-            )
+            label = f'<span class="plab-badge">{escape(label)}</span>' if label else ""
+            self._status.value = f'<div class="plab-status">{label}<span>{escape(self.sentence)}</span></div>'
             self._code.value = f'<pre class="plab-code">{escape(self.code)}</pre>'

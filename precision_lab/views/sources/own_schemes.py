@@ -8,6 +8,7 @@ from precision_lab.core.formats import FORMATS
 from precision_lab.core.ops.casts.custom import Custom, SchemeOrFunction, as_scheme
 from precision_lab.core.ops.casts.scheme import SCHEMES, Scheme, scheme_code, scheme_name
 from precision_lab.core.ops.casts.user_function import function_name
+from ..shared.view import Code
 from ..tensor.ranking import GivenSchemes
 
 
@@ -56,3 +57,10 @@ def own_schemes(given: GivenSchemes) -> dict[str, Offered]:
         scheme = as_scheme(value)
         offered[free_label(label or label_of(scheme), scheme, offered)] = Offered(scheme, code)
     return offered
+
+
+def schemes_code(offered: Mapping[str, Offered]) -> str:
+    """Returns the code of these schemes by label. That is a list if each label is a preset's name."""
+    if all(each.code == repr(label) for label, each in offered.items()):
+        return repr(list(offered))
+    return repr({label: Code(each.code) for label, each in offered.items()})

@@ -1,16 +1,18 @@
-"""The controls that choose a tensor: a search box, a list, and the choice's shape and dtype."""
+"""The controls that choose a tensor: a search box and a list, and the tabs that have them."""
 
 from typing import Any
 
 import ipywidgets as widgets
+import torch
 
 from precision_lab.core.common.display import counted
-from ..shared.controls import dropdown, set_visible
-from ..shared.view import Message
+from ..shared.controls import Dropdown, Message, set_visible
+from ..shared.view import View
 from .sources import TensorSource
 
 SEARCH_ABOVE = 12
 LISTED = 500  # a longer list makes the browser slow
+SLOW_ABOVE = 1 << 23  # values; a redraw then takes long enough to wonder about
 
 
 class Picker(widgets.HBox):
@@ -19,10 +21,9 @@ class Picker(widgets.HBox):
     def __init__(self, label: str, sources: dict[str, TensorSource]) -> None:
         self.sources = sources
         real_count = sum(not source.is_synthetic for source in sources.values())
-        self.find = widgets.Text(
-            placeholder=f"Search {counted(real_count, 'tensor')}", layout={"width": "150px"}
-        )
-        self.choice = dropdown(label, list(sources)[:LISTED])
+        hint = f"Search {counted(real_count, 'tensor')}"
+        self.find = widgets.Text(placeholder=hint, layout={"width": "150px"})
+        self.choice = Dropdown(label, list(sources)[:LISTED])
         self.facts = Message()
         set_visible(self.find, len(sources) > SEARCH_ABOVE)
         super().__init__([self.choice, self.find, self.facts])
@@ -68,3 +69,17 @@ class Picker(widgets.HBox):
             self.facts.tell(" · ".join(parts))
         else:
             self.facts.warn(" · ".join(parts))
+
+
+class TensorTab(View):
+    """A tab of the explorer that works on the tensor of its `picker`."""
+
+    def __init__(self, picker: Picker, control: str = "tensor") -> None:
+        super().__init__()
+        self.picker, self.controls = picker, {"find": picker.find, control: picker.choice}
+
+    def load(self) -> torch.Tensor:
+        source = self.picker.source
+        if source.size > SLOW_ABOVE:
+            self.show_progress(f"Measuring all {source.size:,} values…")
+        return source.load()

@@ -15,13 +15,12 @@ from precision_lab.core.ops.casts.custom import Custom
 from precision_lab.core.ops.casts.hadamard import SIZES
 from precision_lab.core.ops.casts.quantize import Quantized
 from precision_lab.core.ops.casts.scheme import SCALE_RULES, SCHEMES, Scheme, scheme_name
-from ..shared.controls import buttons, checkbox, dropdown, offer, row
+from ..shared.controls import Buttons, Dropdown, checkbox, row
 from ..shared.style import power_of_two
 from ..shared.view import Drawing, badge
-from ..sources.own_schemes import Offered, free_label, label_of
-from ..sources.picker import Picker
+from ..sources.own_schemes import Offered, free_label, label_of, schemes_code
+from ..sources.picker import Picker, TensorTab
 from ..sources.sources import TensorSource
-from ..sources.tensor_tab import TensorTab
 from .figure import MAP_TITLES, overview
 from .numbers import worst_index
 from .ranking import TRAINING_PRESETS, compare_schemes, scheme_row
@@ -39,10 +38,12 @@ PRESETS = {
 PARTS = "format", "block", "scale", "rounding", "hadamard", "zero_point"
 BUILT = "custom"  # the label of a scheme that only the parts describe
 WHOLE = (-1, -1)
-BLOCKS = {"whole tensor": WHOLE, "each row": (1, -1), "each column": (-1, 1)} | {
-    f"{rows} × {columns}": (rows, columns)
-    for rows, columns in ((1, 16), (1, 32), (1, 64), (1, 128), (32, 1), (16, 16), (32, 32), (128, 128))
-}
+BLOCK_NAMES = {WHOLE: "whole tensor", (1, -1): "each row", (-1, 1): "each column"}
+BLOCKS = *BLOCK_NAMES, (1, 16), (1, 32), (1, 64), (1, 128), (32, 1), (16, 16), (32, 32), (128, 128)
+
+
+def _block_name(block: tuple[int, int]) -> str:
+    return BLOCK_NAMES.get(block, f"{block[0]} × {block[1]}")
 
 
 def _parts_of(scheme: Scheme) -> dict[str, Any] | None:
@@ -85,24 +86,24 @@ class TensorView(TensorTab):
             self._changed("tensor", None)
 
     def build(self) -> list[widgets.Widget]:
-        tooltips = [PRESETS.get(name) or offered.scheme.describe() for name, offered in self._offered.items()]
-        sizes = [("none", False), ("16", True), *((str(size), size) for size in SIZES[1:])]
-        controls = self.controls = {
-            "find": self.picker.find,
-            "tensor": self.picker.choice,
-            "gain": dropdown("Multiply by", [(power_of_two(e), e) for e in range(-24, 25, 2)], 0),
-            "map": dropdown("Map", [(title, key) for key, title in MAP_TITLES.items()]),
-            "recipe": buttons("Recipe", list(self._offered), next(iter(self._own), "fp8"), tooltips),
-            "format": dropdown("Format", list(FORMATS), "e4m3"),
-            "block": dropdown("Block", list(BLOCKS.items())),
-            "scale": dropdown("Scale", [*((rule, rule) for rule in SCALE_RULES), ("none", 1.0)]),
-            "rounding": dropdown("Rounding", list(ROUNDINGS)),
-            "hadamard": dropdown("Hadamard", sizes),
-            "zero_point": checkbox("Zero point"),
-        }
+        recipe = Buttons("Recipe", list(self._offered), next(iter(self._own), "fp8"))
+        recipe.tooltips = [
+            PRESETS.get(name) or each.scheme.describe() for name, each in self._offered.items()
+        ]
+        parts = self.row_of(
+            format=Dropdown("Format", list(FORMATS), "e4m3"),
+            block=Dropdown("Block", BLOCKS, WHOLE, _block_name),
+            scale=Dropdown("Scale", [*((rule, rule) for rule in SCALE_RULES), ("none", 1.0)]),
+            rounding=Dropdown("Rounding", list(ROUNDINGS)),
+            hadamard=Dropdown("Hadamard", [("none", False), ("16", True), *((str(n), n) for n in SIZES[1:])]),
+            zero_point=checkbox("Zero point"),
+        )
+        gain = Dropdown("Multiply by", range(-24, 25, 2), 0, power_of_two)
+        show = Dropdown("Map", MAP_TITLES, "error", MAP_TITLES.__getitem__)
+        self.controls |= {"gain": gain, "map": show}
+        recipes = self.row_of(widgets.Accordion([parts], titles=["Build your own"]), recipe=recipe)
         self.control_changed("recipe")
-        custom = widgets.Accordion([row(*(controls[name] for name in PARTS))], titles=["Build your own"])
-        return [row(self.picker, controls["gain"], controls["map"]), row(controls["recipe"], custom)]
+        return [row(self.picker, gain, show), recipes]
 
     def _chosen(self) -> Offered:
         if self["recipe"]:
@@ -113,14 +114,12 @@ class TensorView(TensorTab):
         """Sets the parts and the buttons to the scheme, and adds a button if no parts can give it."""
         controls, parts = self.controls, _parts_of(chosen.scheme)
         for name, value in (parts or {}).items():
-            if isinstance(controls[name], widgets.Dropdown):
-                offer(controls[name], " × ".join(map(str, value)) if name == "block" else str(value), value)
-            controls[name].value = value
+            self.select(name, value)
         labels = [label for label, offered in self._offered.items() if offered.scheme == chosen.scheme]
         if not labels and not parts:
             labels = [free_label(label_of(chosen.scheme), chosen.scheme, self._offered)]
             self._offered[labels[0]] = chosen
-            offer(controls["recipe"], labels[0], labels[0])
+            self.select("recipe", labels[0])
         if controls["recipe"].value not in labels:
             controls["recipe"].value = labels[0] if labels else None
         for name in PARTS:
@@ -165,15 +164,6 @@ class TensorView(TensorTab):
             self._compared = key, (pd.concat(tables), failed)
         return self._compared[1]
 
-    def _ranking_code(self, labels: list[str], label: str, chosen: Offered) -> str:
-        if labels == list(TRAINING_PRESETS):
-            return "lab.studies.compare_schemes(x)"
-        codes = {name: (chosen if name == label else self._offered[name]).code for name in labels}
-        if all(code == repr(name) for name, code in codes.items()):
-            return f"lab.studies.compare_schemes(x, {labels!r})"
-        entries = ", ".join(f"{name!r}: {code}" for name, code in codes.items())
-        return f"lab.studies.compare_schemes(x, {{{entries}}})"
-
     def draw(self) -> Drawing:
         source, chosen, gain = self.picker.source, self._chosen(), self["gain"]
         self.quantized = None  # frees a large tensor's values before the next are made
@@ -189,17 +179,19 @@ class TensorView(TensorTab):
         if label not in table.index:
             table = pd.concat([table, pd.DataFrame([scheme_row(q)], index=[label])])
         if failed:
-            self.warn(f"{source.note}Not ranked, for an error that its button shows: {listed(failed)}.")
+            self.note.warn(f"{source.note}Not ranked, for an error that its button shows: {listed(failed)}.")
         else:
-            self.note(f"{source.note}Click the map to follow the worst value in a cell.")
-        code = (
-            f"x = {x_code}\n"
-            f"q = lab.quantize(x, {chosen.code}{'' if seed is None else ', seed=0'})\n"
-            "print(q)\n"
-            "lab.figures.magnitudes(q).show()\n"
-            f"lab.figures.block_map(q, {self['map']!r}).show()\n"
-            f"lab.figures.compare_schemes({self._ranking_code(list(table.index), label, chosen)}).show()"
-        )
+            self.note.tell(f"{source.note}Click the map to follow the worst value in a cell.")
+        ranked = {name: chosen if name == label else self._offered[name] for name in table.index}
+        schemes = "" if tuple(ranked) == TRAINING_PRESETS else f", {schemes_code(ranked)}"
+        code = [
+            f"x = {x_code}",
+            f"q = lab.quantize(x, {chosen.code}{'' if seed is None else ', seed=0'})",
+            "print(q)",
+            "lab.figures.magnitudes(q).show()",
+            f"lab.figures.block_map(q, {self['map']!r}).show()",
+            f"lab.figures.compare_schemes(lab.studies.compare_schemes(x{schemes})).show()",
+        ]
         presets, own_row = table.loc[list(TRAINING_PRESETS)], table.loc[label]
         is_plain_cast = chosen.scheme.scale == 1
         verdict = winners(presets) if label in presets.index or is_plain_cast else standing(own_row, presets)
@@ -214,4 +206,4 @@ class TensorView(TensorTab):
             heatmap = next(trace for trace in self.spec["data"] if trace["type"] == "heatmap")
             rows, columns = _cell_span(row, heatmap["dy"]), _cell_span(column, heatmap["dx"])
             worst = worst_index(self.quantized, rows, columns)
-            self.answer(value_story(self.quantized.explain(worst)))
+            self.note.answer(value_story(self.quantized.explain(worst)))

@@ -6,18 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..shared.style import (
-    CLEAR,
-    SERIES,
-    Panel,
-    Spec,
-    axis_title,
-    compose,
-    finite,
-    log2,
-    log2_axis,
-    plain_text,
-)
+from ..shared.marks import Spec, label, line
+from ..shared.panels import LEGEND_MARGIN, Panel, axis, compose, log2, log2_axis
+from ..shared.style import CLEAR, SERIES, plain_text
 
 LEGEND_PIXELS = 760
 WEIGHT_LABELS = {
@@ -50,14 +41,10 @@ def curves_of(log: pd.DataFrame) -> list[Curve]:
     several_recipes, several_weights = log.recipe.nunique() > 1, len(set(weights)) > 1
     curves = []
     for (recipe, weights_kind), rows in log.groupby([log.recipe, weights], sort=False):
-        label = recipe
-        if several_weights:
-            label = (
-                f"{recipe} with {WEIGHT_LABELS[weights_kind]}"
-                if several_recipes
-                else WEIGHT_LABELS[weights_kind]
-            )
-        curves.append(Curve(label, recipe, weights_kind, rows[rows.seed == rows.seed.iloc[0]], rows))
+        name = WEIGHT_LABELS[weights_kind] if several_weights else recipe
+        if several_weights and several_recipes:
+            name = f"{recipe} with {name}"
+        curves.append(Curve(name, recipe, weights_kind, rows[rows.seed == rows.seed.iloc[0]], rows))
     return curves
 
 
@@ -69,50 +56,28 @@ def _means(rows: pd.DataFrame, column: str, window: int) -> pd.Series:
 
 def _seed_band(curve: Curve, window: int) -> list[Spec]:
     """Returns the traces that shade the span of the seeds' losses, or no trace for a single seed."""
-    seeds = pd.DataFrame(
-        {seed: _means(rows, "loss", window) for seed, rows in curve.all_seeds.groupby("seed")}
-    )
-    if seeds.shape[1] < 2:
+    losses = {seed: _means(rows, "loss", window) for seed, rows in curve.all_seeds.groupby("seed")}
+    if len(losses) < 2:
         return []
-    edge = {
-        "type": "scatter",
-        "mode": "lines",
-        "x": seeds.index.tolist(),
-        "line": {"color": CLEAR},
-        "hoverinfo": "skip",
-    }
-    band = {
-        "fill": "tonexty",
-        "fillcolor": "rgba(127,127,127,0.25)",
-        "name": f"{plain_text(curve.label)} over {seeds.shape[1]} seeds",
-    }
-    return [
-        edge | {"y": finite(seeds.min(axis=1)), "showlegend": False},
-        edge | band | {"y": finite(seeds.max(axis=1))},
-    ]
+    seeds, name = pd.DataFrame(losses), f"{plain_text(curve.label)} over {len(losses)} seeds"
+    fill = {"fill": "tonexty", "fillcolor": "rgba(127,127,127,0.25)"}
+    return [line(seeds.min(axis=1), CLEAR), line(seeds.max(axis=1), CLEAR, name) | fill]
 
 
 def _lines(curves: list[Curve], column: str, window: int) -> list[Spec]:
     traces = []
     for number, curve in enumerate(curves):
-        values = _means(curve.rows, column, window)
+        values, hover = _means(curve.rows, column, window), "%{fullData.name}: %{y} at step %{x}"
+        if column == "dy_scale":
+            values, hover = log2(values), "%{fullData.name}: 2^%{y:.2f} at step %{x}"
         lap, style = divmod(number, len(SERIES))  # when the colours repeat, their dashes do not
         # Stochastic rounding follows the master weights so closely that it would hide a thin line.
         is_underlay = curve.weights == "master" and any(other.weights == "stochastic" for other in curves)
         color, dash = SERIES[style][0], SERIES[(style + lap) % len(SERIES)][1]
+        width, opacity = (6, 0.45) if is_underlay else (2, 1)
+        trace = line(values, color, plain_text(curve.label), hover, dash=dash, width=width)
         traces.append(
-            {
-                "type": "scatter",
-                "mode": "lines",
-                "name": plain_text(curve.label),
-                "legendgroup": str(number),
-                "showlegend": column == "loss",
-                "x": values.index.tolist(),
-                "y": log2(values) if column == "dy_scale" else finite(values),
-                "line": {"color": color, "dash": dash, "width": 6 if is_underlay else 2},
-                "opacity": 0.45 if is_underlay else 1,
-                "hoverlabel": {"namelength": -1},
-            }
+            trace | {"legendgroup": str(number), "showlegend": column == "loss", "opacity": opacity}
         )
     return traces
 
@@ -120,15 +85,12 @@ def _lines(curves: list[Curve], column: str, window: int) -> list[Spec]:
 def _loss_panel(curves: list[Curve], last: int, window: int) -> Panel:
     traces = _seed_band(curves[0], window) + _lines(curves, "loss", window)
     drawn = [loss for trace in traces for loss in trace["y"] if loss] or [1.0]
-    y = {"type": "log", "tickformat": "~g", **axis_title("nats")}
+    y = axis("nats", type="log", tickformat="~g")
     if 4 < max(drawn) / min(drawn) < 1000:  # plotly's own ticks suit narrower and wider ranges
         y["tickvals"] = [m * 10.0**e for e in range(-4, 5) for m in (1, 2, 5)]
-    labels = []
-    if ended := [plain_text(curve.label) for curve in curves if not np.isfinite(curve.rows.loss).all()]:
-        labels.append({"text": f"not finite: {', '.join(ended)}", "x": last, "xanchor": "right"})
-    return Panel(
-        "Training loss", traces, {"range": [0, last], "nticks": 8, **axis_title("step")}, y, labels=labels
-    )
+    ended = [plain_text(curve.label) for curve in curves if not np.isfinite(curve.rows.loss).all()]
+    labels = [label(f"not finite: {', '.join(ended)}", last, "right")] if ended else []
+    return Panel("Training loss", traces, axis("step", (0, last), nticks=8), y, labels=labels)
 
 
 def _legend_rows(names: list[str]) -> int:
@@ -143,9 +105,10 @@ def _legend_rows(names: list[str]) -> int:
 
 
 def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
-    """Returns the loss beside four small panels, as means over short windows of steps.
+    """Returns the curves of a log from `train` or `read_log`, as means over short windows of steps.
 
-    A band spans the seeds of the first curve.
+    A band spans the seeds of the first curve. Logs of several recipes can be joined with `pandas.concat`.
+    `steps` is the length of the axis, for a training that is still under way.
     """
     curves, last = curves_of(log), steps or int(log.step.max()) + 1
     window, x = max(last // 60, 1), {"range": [0, last], "nticks": 4}
@@ -159,9 +122,9 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
             y["range"] = [-0.05 * top, top]
         return Panel(title, traces, x, y)
 
-    scales = pd.concat([_means(curve.rows, "dy_scale", window) for curve in curves])
+    scales = _lines(curves, "dy_scale", window)
     small = [
-        Panel("Largest dy scale", _lines(curves, "dy_scale", window), x, log2_axis(scales)),
+        Panel("Largest dy scale", scales, x, log2_axis(scales)),
         shares("Clipped", "clipped_fraction"),
         shares("Flushed", "flushed_fraction"),
     ]
@@ -172,9 +135,7 @@ def training_curves(log: pd.DataFrame, steps: int | None = None) -> Spec:
         small.append(shares("Weights unchanged", "updates_lost"))
     left, right, low, high = (0.62, 0.77), (0.85, 1), (0, 0.38), (0.62, 1)
     corners = [(left, high), (right, high), (left, low), (right, low)]
-    placed = [(panel, *corner) for panel, corner in zip(small, corners, strict=True)]
+    small = [panel.at(*corner) for panel, corner in zip(small, corners, strict=True)]
     loss = _loss_panel(curves, last, window)
-    extra_height = 22 * (_legend_rows([trace["name"] for trace in loss.traces if "name" in trace]) - 1)
-    spec = compose([(loss, (0, 0.54), (0, 1)), *placed], 340 + extra_height)
-    spec["layout"]["margin"]["b"] += extra_height
-    return spec
+    extra = 22 * (_legend_rows([trace["name"] for trace in loss.traces if "name" in trace]) - 1)
+    return compose(loss.at((0, 0.54)), *small, height=340 + extra, b=LEGEND_MARGIN + extra)

@@ -1,27 +1,33 @@
-"""Live training of the built-in transformer under several recipes."""
+"""`training`: live training of the built-in transformer under several recipes."""
 
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import ipywidgets as widgets
 import pandas as pd
 import torch
 
 from precision_lab.core.common.errors import require_integer
-from precision_lab.core.recipes import RECIPES, RecipeLike, named_recipes, recipe_code
-from precision_lab.tools.train.train import DEFAULT_RECIPES, WEIGHTS, LogRow, side_by_side, updates_to_compare
+from precision_lab.core.ops.default_device import require_device
+from precision_lab.core.recipes import RECIPES, Recipe, RecipeLike, named_recipes, recipe_code
+from precision_lab.tools.train.train import (
+    DEFAULT_RECIPES,
+    STEPS,
+    WEIGHTS,
+    LogRow,
+    side_by_side,
+    updates_to_compare,
+)
 from precision_lab.tools.train.updates import LEARNING_RATE
-from ..shared.controls import button, checkbox, dropdown, row
-from ..shared.style import blank
-from ..shared.view import Drawing, Message, View, badge, keywords, running_cell
+from ..shared.background import BackgroundView
+from ..shared.controls import Dropdown, Message, button, checkbox, row
+from ..shared.panels import compose
+from ..shared.view import Drawing, badge, keywords
 from .figure import training_curves
 from .sentences import summary
 
-NOISE_SEEDS, SECONDS_PER_REDRAW = 2, 0.5
+NOISE_SEEDS = 2
 LEARNING_RATES = 1e-2, 3e-3, 1e-3, 3e-4, 1e-4
 WEIGHT_CHOICES = {
     "master": "fp32 master copy",
@@ -42,32 +48,15 @@ EXPERIMENTS = {
     "Drop the master weights": Experiment(["bf16"], list(WEIGHTS), 1e-3),
 }
 
-_last_started: "WeakValueDictionary[str | None, TrainingView]" = WeakValueDictionary()  # by cell
 
+class TrainingView(BackgroundView):
+    """The controls and curves of a training. `first` is the experiment that the controls start on."""
 
-class TrainingView(View):
-    """The controls and curves of a training. The training has its own thread, so that Stop is heard."""
-
-    def __init__(
-        self,
-        recipes: Sequence[RecipeLike],
-        steps: int,
-        device: str,
-        weights: Sequence[str],
-        learning_rate: float,
-    ) -> None:
+    def __init__(self, offered: dict[str, Recipe], first: Experiment, steps: int, device: str) -> None:
         super().__init__()
-        given = named_recipes(recipes)
-        updates_to_compare(weights, learning_rate=learning_rate)  # a mistake raises in the cell
-        for_training = {name: recipe for name, recipe in RECIPES.items() if not recipe.is_for_inference}
-        self._offered = given | {name: recipe for name, recipe in for_training.items() if name not in given}
-        self._first = Experiment(
-            list(given), [weights] if isinstance(weights, str) else weights, learning_rate
-        )
-        self._steps, self._device, self._cell = require_integer("steps", steps, 1), device, running_cell()
+        self._offered, self._first, self._steps, self._device = offered, first, steps, device
         self._rows: list[LogRow] = []
-        self._stop, self._thread = threading.Event(), threading.Thread()
-        self._trained_call, self._state_format, self._stopped_early = "", "", False
+        self._trained_call, self._state_format, self._was_stopped = "", "", False
         self.message = Message()
 
     def build(self) -> list[widgets.Widget]:
@@ -75,28 +64,22 @@ class TrainingView(View):
         recipes = {f"use {name}": checkbox(name, name in first.recipes) for name in self._offered}
         weights = {name: checkbox(label, name in first.weights) for name, label in WEIGHT_CHOICES.items()}
         rates = sorted({*LEARNING_RATES, first.learning_rate}, reverse=True)
-        optimiser = {
-            "learning_rate": dropdown("Learning rate", [(f"{r:g}", r) for r in rates], first.learning_rate),
-            "state_format": dropdown("Optimiser state", ["fp32", "bf16", "fp16", "e5m2"]),
-            "loss_scaling": checkbox("Loss scaling"),
-        }
-        self.controls = recipes | weights | optimiser
+        self.controls = recipes | weights
         self._train_button = button("Train", self.train, primary=True)
         self._stop_button = button("Stop", self.stop)
         self._stop_button.disabled = True
         self._progress = widgets.IntProgress(max=self._steps, layout={"width": "120px"})
+        running = self._train_button, self._stop_button, self._progress
         experiments = [button(name, partial(self.run_experiment, name)) for name in EXPERIMENTS]
         return [
             row(widgets.Label("Recipes"), *recipes.values()),
             row(widgets.Label("Weights"), *weights.values()),
-            row(*optimiser.values()),
-            row(
-                self._train_button,
-                self._stop_button,
-                self._progress,
-                widgets.Label("Or run an experiment:"),
-                *experiments,
+            self.row_of(
+                learning_rate=Dropdown("Learning rate", rates, first.learning_rate, "{:g}".format),
+                state_format=Dropdown("Optimiser state", ["fp32", "bf16", "fp16", "e5m2"]),
+                loss_scaling=checkbox("Loss scaling"),
             ),
+            row(*running, widgets.Label("Or run an experiment:"), *experiments),
             self.message,
         ]
 
@@ -146,58 +129,30 @@ class TrainingView(View):
         if self._train_button.disabled:
             return
         self.stop()
-        self._take_over_cell()
+        if earlier := self.take_over_cell():
+            earlier.message.warn("A newer training stopped this one. Press Train to start it again.")
         with self.showing_errors():
             recipes = [self._offered[name] for name in self._ticked_recipes()]
             updates = updates_to_compare(**self._settings())
             history = side_by_side(recipes, self._steps, 0, updates, NOISE_SEEDS, self._device)
-            self._rows, self._trained_call, self._stopped_early = [], self._call(), False
+            self._rows, self._trained_call, self._was_stopped = [], self._call(), False
             self._state_format = self["state_format"]
-            self._stop.clear()
             self.message.clear()
             self.refresh()
-            self._thread = threading.Thread(target=self._follow, args=(history,), daemon=True)
-            self._stop_button.disabled = False
-            self._thread.start()
-
-    def _take_over_cell(self) -> None:
-        """Stops the training that this cell started earlier, whose Stop button has left the page."""
-        earlier = _last_started.get(self._cell)
-        _last_started[self._cell] = self
-        if earlier is not None and earlier.is_training:
-            earlier.stop()
-            earlier.message.warn("A newer training stopped this one. Press Train to start it again.")
+            self.run(partial(self._follow, history))
 
     def _follow(self, history: Iterator[list[LogRow]]) -> None:
-        drawn = time.monotonic()
-        with self.showing_errors():
-            for rows in history:
-                self._rows += rows
-                if self._stop.is_set():
-                    self._stopped_early = rows[0]["step"] + 1 < self._steps
-                    break
-                if time.monotonic() - drawn > SECONDS_PER_REDRAW:
-                    self.refresh()
-                    drawn = time.monotonic()
-            self.refresh()
-        self._stop_button.disabled = True
+        self.step_through(map(self._rows.extend, history))
+        self._was_stopped = self._stop.is_set()
+        self.refresh()
 
-    @property
-    def is_training(self) -> bool:
-        return self._thread.is_alive()
+    def show_running(self, is_running: bool) -> None:
+        self._stop_button.disabled = not is_running
 
     def stop(self) -> None:
-        self._stop.set()
+        """Ends the training, and waits for the step that is under way."""
+        super().stop()
         self.wait()
-
-    def wait(self) -> None:
-        if self.is_training:
-            self._thread.join()
-
-    def close(self) -> None:
-        if hasattr(self, "_stop"):  # a view whose arguments were refused is closed too
-            self._stop.set()
-        super().close()
 
     def draw(self) -> Drawing:
         label, log = badge("emulated", torch.device(self._device)), self.log
@@ -205,11 +160,31 @@ class TrainingView(View):
         if log.empty:
             height = self.spec["layout"]["height"] if self.spec else 10  # so that the page does not jump
             starting = "Starting. The first run on a machine compiles the kernels."
-            return Drawing(blank(height), starting, label, "")
+            return Drawing(compose(height=height), starting, label)
         finished = done == self._steps
         so_far = "" if finished else f".query('step < {done}')"
-        code = f"log = {self._trained_call}{so_far}\nlab.figures.training(log).show()"
+        code = [f"log = {self._trained_call}{so_far}", "lab.figures.training(log).show()"]
         sentence = summary(log, finished, self._state_format)
-        if self._stopped_early:
+        if self._was_stopped and not finished:
             sentence = f"Stopped. {sentence}"
         return Drawing(training_curves(log, self._steps), sentence, label, code)
+
+
+def training(
+    recipes: Sequence[RecipeLike] = DEFAULT_RECIPES,
+    steps: int = STEPS,
+    device: torch.device | str = "cpu",
+    weights: Sequence[str] = ("master",),
+    learning_rate: float = LEARNING_RATE,
+) -> TrainingView:
+    """Returns a widget that trains the built-in transformer as `train` does, with live curves.
+
+    Running its cell again stops the training that the cell started before.
+    """
+    given, steps = named_recipes(recipes), require_integer("steps", steps, 1)
+    updates_to_compare(weights, learning_rate=learning_rate)  # a mistake raises in the cell
+    others = {name: each for name, each in RECIPES.items() if name not in given and not each.is_for_inference}
+    first = Experiment(list(given), [weights] if isinstance(weights, str) else weights, learning_rate)
+    view = TrainingView(given | others, first, steps, str(require_device(device))).stand_alone()
+    view.train()
+    return view

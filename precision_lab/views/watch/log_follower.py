@@ -1,16 +1,11 @@
 """Following a log that is still being written."""
 
 import os
-import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from precision_lab.tools.watch.log import Log
 
-POLL_SECONDS = 1.0
-REST = 30  # it waits this many times as long as a redraw took, so that a training beside it keeps its speed
 TAIL_BYTES = 256  # the last bytes read are kept, to tell a file that grew from one that was replaced
 
 
@@ -34,7 +29,6 @@ class LogFollower:
         self.path = path
         self.log: Log | None = None
         self._size, self._tail = 0, b""
-        self._stop = threading.Event()
 
     def read(self) -> bool:
         """Returns whether the file has changed, and reads what is new. A replaced file is read afresh."""
@@ -58,18 +52,3 @@ class LogFollower:
             self.log = None  # also if the new file is refused
             self.log = Log(self.path) if size else None
         return True
-
-    def start(self, catch_up: Callable[[], object]) -> None:
-        """Calls `catch_up` repeatedly on a new thread, since the notebook's may be busy training."""
-
-        def follow() -> None:
-            work = 0.0
-            while not self._stop.wait(max(POLL_SECONDS, REST * work)):
-                started = time.thread_time()
-                catch_up()
-                work = time.thread_time() - started
-
-        threading.Thread(target=follow, daemon=True).start()
-
-    def stop(self) -> None:
-        self._stop.set()

@@ -1,11 +1,10 @@
 """The view of a watched run: its verdict, layer × step maps, and one layer over time."""
 
-import threading
+import time
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, Self
 
 import ipywidgets as widgets
 import numpy as np
@@ -19,24 +18,26 @@ from precision_lab.tools.watch.log_format import TENSORS
 from precision_lab.tools.watch.verdict import Verdict
 from precision_lab.tools.watch.watch import Watch
 from precision_lab.tools.watch.worst import worst_path
-from ..shared.controls import button, buttons, dropdown, offer, row, set_visible
+from ..shared.background import BackgroundView
+from ..shared.controls import Buttons, Dropdown, Message, button, row, set_visible
+from ..shared.marks import Spec
+from ..shared.panels import compose
 from ..shared.plot import Plot
-from ..shared.style import Spec, blank, forget_zoom_with
-from ..shared.view import Drawing, Message, View, dispose, keywords, running_cell
+from ..shared.view import Drawing, keywords
 from ..sources.own_schemes import Offered
 from ..sources.picker import LISTED
-from .figure import MOST_SCALARS, layer_panels, run_maps, scalar_panels
+from .figure import MOST_SCALARS, layer_panels, run_maps, scalars_figure
 from .log_follower import LogFollower
 from .numbers import WatchMaps, layer_history, scalar_curves, watch_maps, watched_cast, worst_schemes
 from .sentences import choices_sentence, history_sentence, maps_hint, plan_sentence
 
 REPLAY = "algo", "history", "margin"
 CLICKED = ("error",), ("scale",), ("overshoot", "clipped")  # the measures of each map, from the top down
+POLL_SECONDS = 1.0
+REST = 30  # it waits this many times as long as a redraw took, so that a training beside it keeps its speed
 
-_last_shown: "WeakValueDictionary[tuple[str, Path], WatchView]" = WeakValueDictionary()  # by cell and log
 
-
-class WatchView(View):
+class WatchView(BackgroundView):
     """The view of a log, which keeps up as it grows. It follows the worst layer until a control is touched.
 
     "Open the worst tensors" calls `open_tensors(tensors, code)`, whose result is shown as `explorer`.
@@ -52,51 +53,46 @@ class WatchView(View):
         if not self._watch and not path.is_file():
             raise FileNotFoundError(f"There is no log at {path}.")
         self._follower.read()  # a mistake raises in the cell
-        self._lock = threading.RLock()  # between the controls and the follower's thread
         self._verdict: Verdict | None = None
         self._maps: WatchMaps | None = None
         self._scalars, self._stopped = pd.DataFrame(), ""
         self._is_steered = False  # whether the user has touched a control
         self._replayed: Delayed | None = None  # the recipe's own scaling, on which the replay starts
-        self.explorer: Any = None
         self.layer_spec: Spec = {}
         self.headline, self.layer_message, self.choices = widgets.HTML(), Message(), Message()
         self.worst_message, self._layer_plot = Message(), Plot(lambda _: None)
         self.add_class("plab-compact").add_class("plab-watch")
 
-    def opened(self) -> "WatchView":
-        self.stand_alone()
-        if cell := running_cell():  # running a cell again removes its earlier view from the page
-            if earlier := _last_shown.get((cell, self._follower.path)):
-                earlier._follower.stop()
-            _last_shown[cell, self._follower.path] = self
+    def stand_alone(self) -> Self:
+        super().stand_alone()
+        if self.cell:
+            self.take_over_cell(self._follower.path)
         if get_ipython():
-            self._follower.start(self.catch_up)
+            self.run(self._follow)
         return self
 
-    def close(self) -> None:
-        if hasattr(self, "_follower"):
-            self._follower.stop()
-        super().close()
-
     def build(self) -> list[widgets.Widget]:
-        controls = self.controls = {
-            "recipe": buttons("Recipe", [], None),
-            "tensor": buttons("Tensor", TENSORS, "x"),
-            "layer": dropdown("Layer", []),
-            "algo": buttons("Replay with amax from", ALGORITHMS, "max"),
-            "history": dropdown("History", [(f"{n:,}", n) for n in (1, 4, 16, 64, 256, 1024, 4096)], 1024),
-            "margin": dropdown("Margin", [(str(n), n) for n in range(13)]),
-        }
+        self._toggles = self.row_of(recipe=Buttons("Recipe", []), tensor=Buttons("Tensor", TENSORS, "x"))
+        self._replay = self.row_of(
+            algo=Buttons("Replay with amax from", ALGORITHMS, "max"),
+            history=Dropdown("History", (1, 4, 16, 64, 256, 1024, 4096), 1024, "{:,}".format),
+            margin=Dropdown("Margin", range(13)),
+        )
+        layers = Dropdown("Layer", [], None, lambda name: name or "the model")
+        layer = [self.row_of(self._replay, layer=layers), self.layer_message, self._layer_plot]
         self._worst_button = button("Open the worst tensors", self.open_worst)
-        self._toggles = row(controls["recipe"], controls["tensor"])
-        self._replay = row(*(controls[name] for name in REPLAY))
-        layer = [row(controls["layer"], self._replay), self.layer_message, self._layer_plot]
         self._layer_box = widgets.VBox([*layer, row(self._worst_button, self.worst_message)])
         self._results.children = [self._plot, self._layer_box, self.choices]
         return [self.headline, self._toggles]
 
     # Keeping up
+
+    def _follow(self) -> None:
+        work = 0.0
+        while not self._stop.wait(max(POLL_SECONDS, REST * work)):
+            started = time.thread_time()
+            self.catch_up()
+            work = time.thread_time() - started
 
     def catch_up(self) -> None:
         """Draws what has been logged since the last time, if anything has."""
@@ -105,49 +101,30 @@ class WatchView(View):
                 self._verdict = None
                 self.refresh()
 
-    def refresh(self) -> None:
-        with self._lock:
-            super().refresh()
-
-    def _changed(self, name: str, change: Any) -> None:
-        with self._lock:
-            super()._changed(name, change)
-
     def control_changed(self, name: str) -> None:
         self._is_steered = True
 
     def _set_controls(self, verdict: Verdict) -> None:
-        """Offers what the log has by now, without counting that as the user's choice."""
-        log, controls = verdict.log, self.controls
-        was_syncing, self._is_syncing_controls = self._is_syncing_controls, True
-        try:
-            recipe, tensor, layer = self["recipe"], self["tensor"], self["layer"]
-            recipe = recipe if recipe in log.recipe_names else log.recipe_names[0]
-            unsafe = verdict.unsafe[verdict.unsafe.recipe == recipe]
-            if len(unsafe) and not self._is_steered:
-                layer, tensor = unsafe.layer.iloc[0], unsafe.tensor.iloc[0]
-            layers = list(dict.fromkeys(name for name, _ in log.places))
-            layer = layer if layer in layers else layers[0]
-            listed = layers if len(layers) <= LISTED else [*unsafe.layer[:LISTED], *layers[:LISTED], layer]
-            controls["recipe"].options = tuple(log.recipe_names)
-            controls["layer"].options = tuple((name or "the model", name) for name in dict.fromkeys(listed))
-            controls["recipe"].value = recipe
-            controls["tensor"].value = tensor
-            controls["layer"].value = layer
-            self._start_replay_on(watched_cast(log, recipe, tensor))
-        finally:
-            self._is_syncing_controls = was_syncing
-
-    def _start_replay_on(self, cast: object) -> None:
-        """Sets the replay's controls to the recipe's own delayed scaling, whenever that changes."""
+        """Offers what the log has by now, and starts the replay on the recipe's own delayed scaling."""
+        log, recipe, tensor, layer = verdict.log, self["recipe"], self["tensor"], self["layer"]
+        recipe = recipe if recipe in log.recipe_names else log.recipe_names[0]
+        unsafe = verdict.unsafe[verdict.unsafe.recipe == recipe]
+        if len(unsafe) and not self._is_steered:
+            layer, tensor = unsafe.layer.iloc[0], unsafe.tensor.iloc[0]
+        layers = list(dict.fromkeys(name for name, _ in log.places))
+        settings = {"recipe": recipe, "tensor": tensor, "layer": layer if layer in layers else layers[0]}
+        if len(layers) > LISTED:
+            layers = list(dict.fromkeys([*unsafe.layer[:LISTED], *layers[:LISTED], settings["layer"]]))
+        cast = watched_cast(log, recipe, tensor)
         delayed = cast if isinstance(cast, Delayed) else None
         if delayed and delayed != self._replayed:
-            for name in REPLAY:
-                value = getattr(delayed, name)
-                if name != "algo":
-                    offer(self.controls[name], f"{value:,}", value)
-                self.controls[name].value = value
+            settings |= {name: getattr(delayed, name) for name in REPLAY}
         self._replayed = delayed
+        with self._syncing_controls():
+            self.controls["recipe"].options = tuple(log.recipe_names)
+            self.controls["layer"].options = tuple((name or "the model", name) for name in layers)
+            for name, value in settings.items():
+                self.select(name, value)
 
     # Drawing
 
@@ -160,54 +137,54 @@ class WatchView(View):
         has_verdict = log and log.recipe_names and log.last_step is not None  # it also says what was not seen
         self.headline.value = self._verdict._repr_html_() if self._verdict and has_verdict else ""
         if self._stopped:
-            self.headline.value += (
-                f'<div class="plab-warning">Watching stopped: {escape(self._stopped)}</div>'
-            )
+            reason = escape(self._stopped)
+            self.headline.value += f'<div class="plab-warning">Watching stopped: {reason}</div>'
         for part in self._toggles, self._layer_box:
             set_visible(part, verdict is not None)
-        self._note.clear()
+        self.note.clear()
         self.choices.clear()
         if log is None or log.last_step is None:
-            return Drawing(blank(10), "Waiting for the first step of the training.", "", "")
+            return Drawing(compose(height=10), "Waiting for the first step of the training.")
         self.choices.tell(choices_sentence(self._scalars))
-        code = f"log = lab.Log({str(log.path)!r})\n"
+        code = f"log = lab.Log({str(log.path)!r})"
         return self._draw_run(verdict, code) if verdict else self._draw_scalars(log, code)
 
     def _draw_scalars(self, log: Log, code: str) -> Drawing:
         curves = scalar_curves(self._scalars)
         sentence = f"This log goes up to step {log.last_step:,}, and has no layer's measurements."
         if not curves:
-            return Drawing(blank(10), sentence, "", f"{code}print(log)")
+            return Drawing(compose(height=10), sentence, "", [code, "print(log)"])
         shown = "its scalars" if len(curves) <= MOST_SCALARS else f"the first {MOST_SCALARS} of its scalars"
         sentence += f" These are {shown}."
-        return Drawing(scalar_panels(self._scalars), sentence, "", f"{code}lab.figures.scalars(log).show()")
+        return Drawing(scalars_figure(log), sentence, "", [code, "lab.figures.scalars(log).show()"])
 
-    def _draw_run(self, verdict: Verdict, code: str) -> Drawing:
+    def _draw_run(self, verdict: Verdict, log_code: str) -> Drawing:
         self._set_controls(verdict)
         log, recipe, tensor, layer = verdict.log, self["recipe"], self["tensor"], self["layer"]
         if self._maps is None or (self._maps.recipe, self._maps.tensor) != (recipe, tensor):
             self._maps = watch_maps(log, recipe, tensor)
-        self.note(maps_hint(self._maps))
-        code += "print(log.verdict)\n"
+        self.note.tell(maps_hint(self._maps))
+        code = [log_code, "print(log.verdict)"]
         if watched_cast(log, recipe, tensor) is None:
-            code += f"# With the recipe's functions: plan = log.verdict.plan({recipe!r}, functions)\n"
+            code.append(f"# With the recipe's functions: plan = log.verdict.plan({recipe!r}, functions)")
         elif verdict.measured_steps:
-            code += f"plan = log.verdict.plan({recipe!r})\n"
-        code += f"maps = lab.studies.watch_maps(log, {recipe!r}, {tensor!r})\n"
-        code += f"lab.figures.watch_maps(maps, {layer!r}).show()"
-        code += self._draw_layer(log, recipe, layer, tensor)
+            code.append(f"plan = log.verdict.plan({recipe!r})")
+        code.append(f"maps = lab.studies.watch_maps(log, {recipe!r}, {tensor!r})")
+        code += [
+            f"lab.figures.watch_maps(maps, {layer!r}).show()",
+            *self._draw_layer(log, recipe, layer, tensor),
+        ]
         set_visible(self._worst_button, worst_path(log.path).is_file())
         return Drawing(run_maps(self._maps, layer), plan_sentence(verdict, recipe), "", code)
 
-    def _draw_layer(self, log: Log, recipe: str, layer: str, tensor: str) -> str:
+    def _draw_layer(self, log: Log, recipe: str, layer: str, tensor: str) -> list[str]:
         """Returns the code of the chosen layer's figure, after drawing that figure and its sentence."""
         is_seen = (layer, tensor) in log.places
         set_visible(self._replay, is_seen and self._replayed is not None)
         if not is_seen:
             self.layer_message.warn(f"The log has no {tensor} of this layer.")
-            self.layer_spec = blank(160)
-            self._layer_plot.draw(self.layer_spec)
-            return ""
+            self.layer_spec = self._layer_plot.draw(compose(height=160))
+            return []
         delayed, arguments = None, f"log, {recipe!r}, {layer!r}, {tensor!r}"
         if self._replayed:
             settings = {name: self[name] for name in REPLAY}
@@ -217,14 +194,12 @@ class WatchView(View):
             arguments += f", lab.Delayed({format}, {keywords(settings)})"
         history = layer_history(log, recipe, layer, tensor, delayed)
         self.layer_message.answer(history_sentence(history, recipe, delayed))
-        self.layer_spec = forget_zoom_with(
-            str(log.places.index((layer, tensor))), layer_panels(history, self._scalars)
-        )
-        self._layer_plot.draw(self.layer_spec)
-        return (
-            f"\nhistory = lab.studies.layer_history({arguments})"
-            "\nlab.figures.layer_history(history, log).show()"
-        )
+        zoom_key = str(log.places.index((layer, tensor)))
+        self.layer_spec = self._layer_plot.draw(layer_panels(history, self._scalars), zoom_key)
+        return [
+            f"history = lab.studies.layer_history({arguments})",
+            "lab.figures.layer_history(history, log).show()",
+        ]
 
     # Clicks
 
@@ -239,8 +214,8 @@ class WatchView(View):
             for measure in CLICKED[panel]:
                 if measure in layers:
                     with self._drawing_once():
-                        offer(self.controls["layer"], layers[measure] or "the model", layers[measure])
-                        self.controls["layer"].value, self._is_steered = layers[measure], True
+                        self._is_steered = True
+                        self.select("layer", layers[measure])
                     return
 
     def _clicked(self, click: dict[str, Any]) -> None:
@@ -256,12 +231,11 @@ class WatchView(View):
                 return
             chosen = f"{self['tensor']} of {self['layer'] or 'the model'} at step "
             name = next((name for name in tensors if name.startswith(chosen)), next(iter(tensors)))
-            schemes, earlier = worst_schemes(log, self["recipe"], tensors), self.explorer
-            self.explorer = self._open_tensors(tensors, f"lab.Log({str(log.path)!r}).worst")
-            casts = {kept: Offered.spelled_out(scheme) for kept, scheme in schemes.items()}
-            self.explorer.tensor.show(name, casts)
-            self.children = [*(child for child in self.children if child is not earlier), self.explorer]
-            if earlier:
-                dispose(earlier)
+            schemes = worst_schemes(log, self["recipe"], tensors)
+            explorer = self._open_tensors(tensors, f"lab.Log({str(log.path)!r}).worst")
+            explorer.tensor.show(
+                name, {kept: Offered.spelled_out(scheme) for kept, scheme in schemes.items()}
+            )
+            self.show_below(explorer)
             opening = f"Each opens below as {self['recipe']} cast it then. " if schemes else ""
             self.worst_message.tell(f"{opening}The explorer's own recipes have no delayed scale.")

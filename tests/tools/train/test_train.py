@@ -137,7 +137,7 @@ def test_a_narrow_optimiser_state_harms_and_the_advice_repairs_it():
 def test_a_second_training_or_closing_stops_the_first():
     first = lab.training(["bf16"], steps=10**6)
     second = lab.training(["bf16"], steps=10**6)
-    assert not first.is_training and "newer training" in first.message.text and second.is_training
+    assert not first.is_running and "newer training" in first.message.text and second.is_running
     second.close()
     second.wait()
     assert len(second.log) < 10**6

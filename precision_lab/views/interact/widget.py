@@ -1,4 +1,4 @@
-"""Controls for a function of your own."""
+"""`interact`: controls for a function of your own."""
 
 import inspect
 import json
@@ -11,8 +11,8 @@ from plotly.graph_objects import Figure
 
 from precision_lab.core.common.display import number
 from precision_lab.core.common.errors import error_text
-from .shared.controls import buttons, checkbox, row, slider
-from .shared.view import Drawing, View
+from ..shared.controls import FULL_DESCRIPTION, Buttons, checkbox
+from ..shared.view import Drawing, View
 
 
 def option_label(value: Any) -> str:
@@ -20,7 +20,7 @@ def option_label(value: Any) -> str:
 
 
 class FunctionView(View):
-    """A control for parameter argument of `show`, above the figure and the sentence that it returns."""
+    """A control for each argument of `show`, above the figure and the sentence that it returns."""
 
     gives_code = False  # the cell above is its code
 
@@ -31,6 +31,7 @@ class FunctionView(View):
         if unknown := options.keys() - parameters.keys():
             raise TypeError(f"{show.__name__} has no argument {min(unknown)!r}.")
         self._options = {name: list(values) for name, values in options.items()}
+        self.add_class("plab-large")
 
     @property
     def choices(self) -> dict[str, Sequence[Any]]:
@@ -49,17 +50,15 @@ class FunctionView(View):
         options = [(option_label(value), value) for value in values]
         first = default if default in values else values[0]
         if len(values) > 5 and all(isinstance(value, Real) for value in values):
-            return slider(label, options, first)
-        return buttons(label, options, first)
+            return widgets.SelectionSlider(
+                description=label, options=options, value=first, style=FULL_DESCRIPTION
+            )
+        return Buttons(label, options, first)
 
     def build(self) -> list[widgets.Widget]:
-        names = [
-            name
-            for name, default in self._defaults.items()
-            if name in self._options or isinstance(default, bool)
-        ]
-        self.controls = {name: self._control(name) for name in names}
-        return [row(*self.controls.values())]
+        defaults = self._defaults
+        names = [name for name in defaults if name in self._options or isinstance(defaults[name], bool)]
+        return [self.row_of(**{name: self._control(name) for name in names})]
 
     def draw(self) -> Drawing:
         settings = {name: self[name] for name in self.controls}
@@ -78,4 +77,13 @@ class FunctionView(View):
             self._detail.value = "" if shown is None else shown._repr_html_()
             spec = {"data": [], "layout": {"height": 0}}
         spec["layout"]["font"] = spec["layout"].get("font", {}) | {"size": 15}  # for a projector
-        return Drawing(spec, sentence, "", "")
+        return Drawing(spec, sentence)
+
+
+def interact(show: Callable[..., tuple[Any, str]], /, **options: Sequence[Any]) -> FunctionView:
+    """Returns a widget with a control for each of the given arguments of `show`.
+
+    `show` returns a figure, or anything that shows as HTML, and a sentence.
+    Each keyword lists the choices for an argument, and an argument with a bool default gets a checkbox.
+    """
+    return FunctionView(show, options).stand_alone()

@@ -1,0 +1,1 @@
+"""The error after each op of an audited call."""

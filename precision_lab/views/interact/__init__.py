@@ -1,0 +1,1 @@
+"""A widget and figures for a function and numbers of your own."""

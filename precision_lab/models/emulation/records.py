@@ -105,9 +105,6 @@ class Records:
     def __len__(self) -> int:
         return self._count
 
-    def __repr__(self) -> str:
-        return f"Records({len(self)} entries)"
-
     def clear(self) -> None:
         self._unread.clear()
         self._rows, self._count, self._limit = np.zeros((0, _TOTALS + TOTALS)), 0, self._capacity

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from glob import escape
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -15,14 +16,18 @@ from precision_lab.core.common.errors import require_choice
 from precision_lab.core.common.progress import Progress, counting
 from precision_lab.core.recipes import Recipe
 from precision_lab.models.emulation.emulate import Emulation
+from precision_lab.models.emulation.plan import Plan, require_matches
+from precision_lab.models.scoring.capture import Reach, Use
 from precision_lab.models.scoring.measuring import RecipeMeasurement, measure, settled_run
 from precision_lab.models.scoring.metrics import HARMFUL
 from precision_lab.models.scoring.model_runner import ModelRunner
+from precision_lab.models.scoring.replays import TENSORS
+from precision_lab.models.scoring.scores import score
 from precision_lab.models.tracing.coverage import share_text
-from precision_lab.models.tracing.layers import is_attention
-from .causes import find_causes, plan_keeping_wide, widened
+from precision_lab.models.tracing.layers import is_attention, joined
 
 YARDSTICK = "bf16"
+SHARES = ["share", "x", "weight", "gradient_share", "gradient_x", "gradient_weight", "gradient_dy"]
 GAPS = {
     "kl": "KL",
     "output_error": "outputs' error",
@@ -30,6 +35,49 @@ GAPS = {
     "grad_error": "gradients' error",
 }
 NOTICEABLE = 0.1  # a layer is called a cause if keeping it wide removes this much of the gap
+
+
+def _recipe_of(plan: Plan, use: Use) -> Recipe | None:
+    if use.is_attention:
+        return plan.recipe_for_attention(use.site)
+    return plan.recipe_for(use.site, use.is_convolution)
+
+
+def _as_shares(parts: pd.DataFrame) -> pd.DataFrame:
+    """Returns the parts as shares of their recipe's total.
+
+    Layers that overflow take all of it, and where nothing is lost every share is 0.
+    """
+    overflows = np.isinf(parts)
+    recipe_overflows = overflows.any(axis=1).groupby("recipe").transform("any")
+    parts = parts.mask(recipe_overflows, overflows.astype(float), axis=0)
+    totals = parts.sum(axis=1).groupby("recipe").transform("sum")
+    return parts.div(totals.where(totals > 0, 1), axis=0)
+
+
+def _wider(chosen: Recipe, site: str) -> Recipe:
+    """Returns the preset that rounds nothing which this recipe does not.
+
+    That is the recipe's own dtype, or fp32 if the site has no narrower cast to remove.
+    """
+    is_narrow = chosen.has_narrow_attention if is_attention(site) else chosen.is_narrow
+    preset = chosen.param_dtype.name if is_narrow and chosen.param_dtype == chosen.output_dtype else "fp32"
+    attention = preset if chosen.attention else "fp32" if chosen.kv_cache else None
+    return recipes.recipe(preset, convolutions=chosen.convolutions, attention=attention)
+
+
+def _widened(run: Emulation, layers: Iterable[str]) -> dict[str, Recipe]:
+    """Returns a wide recipe for each of these layers and of those inside them, where the plan has one."""
+    layers = list(layers)
+    require_matches([escape(layer) for layer in layers], run.layers)
+    wide = {}
+    for layer in layers:
+        experts = [joined(layer, str(i)) for i in range(run.layers.stacks.get(layer, 0))]
+        inside = [site for site, _ in run.work.covered if site.startswith(f"{layer}.")]
+        for name in [layer, *run.work.fused_with.get(layer, ()), *experts, *inside]:
+            if chosen := run.plan[name]:
+                wide[name] = _wider(chosen, name)
+    return wide
 
 
 class Comparison(Displayed):
@@ -73,14 +121,29 @@ class Comparison(Displayed):
 
     @cached_property
     def causes(self) -> pd.DataFrame:
-        """Each layer's estimated share of each recipe's gap. It is computed when first read.
+        """Each layer's estimated share of each recipe's gap, largest first. It is computed when first read.
 
         `share` is of the outputs' gap, and is the sum of `x` and `weight`. `gradient_share` is of the
         gradients' squared error, and is the sum of the three columns after it.
         """
         self._runner.require_unchanged()
         advance = counting(len(self._batches), Progress("causes"))
-        return find_causes(self._runner, self._batches, self.runs, advance)
+        reach = Reach.of(chosen for run in self.runs.values() for chosen in run.plan.recipes.values())
+        candidates = {name: partial(_recipe_of, run.plan) for name, run in self.runs.items()}
+        scores = score(self._runner, self._batches, candidates, reach, advance, detailed=True)
+        outputs = _as_shares(pd.DataFrame({tensor: scores[f"forward {tensor}"] for tensor in TENSORS[:2]}))
+        gradient_parts = {
+            f"gradient_{tensor}": scores[f"gradient {tensor}"] + scores[f"gradient_by_forward {tensor}"]
+            for tensor in TENSORS
+        }
+        gradients = _as_shares(pd.DataFrame(gradient_parts))
+        gradients = gradients.assign(gradient_share=gradients.sum(axis=1))
+        if not self._runner.gradients:
+            gradients *= np.nan
+        table = outputs.assign(share=outputs.sum(axis=1)).join(gradients).reset_index()
+        table = table.assign(order=table.recipe.map(list(self.runs).index))
+        table = table.sort_values(["order", "share"], ascending=[True, False])
+        return table[["recipe", "layer", *SHARES]].reset_index(drop=True)
 
     def top_cause(self, recipe: str, gradients: bool = False) -> str | None:
         """Returns the layer with the largest share, or None if no layer has a share."""
@@ -92,7 +155,14 @@ class Comparison(Displayed):
     def plan_keeping_wide(self, recipe: str, layers: Iterable[str] | str) -> dict[str, Recipe]:
         """Returns the recipe as a plan, in which these layers lose their casts and gain no rounding."""
         require_choice("recipe", recipe, self.runs)
-        return plan_keeping_wide(self.runs[recipe], [layers] if isinstance(layers, str) else layers)
+        run = self.runs[recipe]
+        plan = run.plan
+        for name, wide in _widened(run, [layers] if isinstance(layers, str) else layers).items():
+            if plan[name] != wide:
+                aliases = list(map(escape, run.layers.aliases(name)))
+                others = {glob: chosen for glob, chosen in plan.recipes.items() if glob not in aliases}
+                plan = Plan(others | {escape(name): wide}, run.layers)
+        return dict(plan.recipes)
 
     def keep_wide(self, recipe: str, layers: Iterable[str] | str) -> pd.Series:
         """Returns the row that `summary` would have for `plan_keeping_wide`, from real passes."""
@@ -136,7 +206,7 @@ class Comparison(Displayed):
             named = f"These {len(layers)} layers"
             them, overflow, cause = "them", "overflow", "cause"
         wide = " or ".join(
-            sorted({each.name for each in widened(self.runs[recipe], layers).values()} or ["fp32"])
+            sorted({each.name for each in _widened(self.runs[recipe], layers).values()} or ["fp32"])
         )
         experiment = f"keeping {them} in {wide} takes the {GAPS[metric]} from {show(before)} to {show(after)}"
         if math.isfinite(after) and not math.isfinite(before):

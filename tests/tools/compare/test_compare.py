@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import precision_lab as lab
+from precision_lab.models.scoring.outputs import class_axis
 
 
 def cross_entropy(output, batch):
@@ -250,6 +251,19 @@ def test_the_kl_runs_over_the_classes(own_loss):
     assert lab.compare(model, [batch], "mxfp4", loss_fn).summary.kl["mxfp4"] == pytest.approx(
         expected, rel=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "axis"),
+    [
+        ((2, 5, 4, 4), torch.zeros(2, 16, 16, dtype=torch.long), 1),
+        ((2, 9, 5), torch.zeros(2, 3, dtype=torch.long), 2),
+        ((2, 5), torch.zeros(2), None),
+    ],
+    ids=["a segmentation", "a transcription", "a regression"],
+)
+def test_labels_of_another_shape_or_type(logits, labels, axis):
+    assert class_axis({"logits": torch.randn(logits)}, {"labels": labels}, None) == axis
 
 
 def test_a_regression_has_no_kl():

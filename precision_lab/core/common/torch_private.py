@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+from torch.utils.checkpoint import CheckpointFunction
 
 Surround = Callable[[], AbstractContextManager[Any]]
 
@@ -161,16 +162,6 @@ def surrounding_compiled_call(module: Any, surround: Callable[..., Any]) -> Iter
             module._compiled_call_impl = call
 
 
-def renumber_hook(handle: Any, number: int) -> None:
-    """Changes the id of a module's hook, which must be its first or last hook and keeps that position."""
-    for hooks in handle.hooks_dict_ref(), *(reference() for reference in handle.extra_dict_ref):
-        if handle.id in hooks:
-            is_first = next(iter(hooks)) == handle.id
-            hooks[number] = hooks.pop(handle.id)
-            hooks.move_to_end(number, last=not is_first)
-    handle.id = number
-
-
 def shared_with_replicas(module: nn.Module) -> object:
     """Returns an object that only a module and its `DataParallel` replicas hold."""
     return module._forward_hooks
@@ -240,6 +231,16 @@ def enclosing_functions() -> Iterator[Any]:
                 given += values[varargs]
             contexts.append(next((x for x in given if isinstance(x, BackwardCFunction)), None))
     yield from dict.fromkeys(contexts)  # a forward may call its parent class's
+
+
+def is_checkpoint(context: Any) -> bool:
+    """Returns whether a function's context is that of torch's reentrant checkpoint."""
+    return issubclass(context._forward_cls, CheckpointFunction)
+
+
+def is_compiled_graph(context: Any) -> bool:
+    """Returns whether a function's context is that of a graph which `torch.compile` made."""
+    return context is not None and hasattr(context._forward_cls, "_aot_id")
 
 
 def enclosing_checkpoints() -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """Compiled models run eagerly under a tracer, which cannot see into their graphs."""
 
-import warnings
 from contextlib import ExitStack
 
 import torch
@@ -16,13 +15,6 @@ def _force_eager(undo: ExitStack) -> None:
             "A run cannot start inside a compiled function. Put the `with` block around the call."
         )
     undo.enter_context(torch.compiler.set_stance("force_eager"))
-    # The warning is about hooks such as the tracer's, which expect the extra call that it describes.
-    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-    undo.callback(_remove_filter, warnings.filters[0])
-
-
-def _remove_filter(added: object) -> None:
-    warnings.filters[:] = [entry for entry in warnings.filters if entry is not added]  # type: ignore[index]
 
 
 _EAGER = SharedChange(_force_eager)

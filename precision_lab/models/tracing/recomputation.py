@@ -64,10 +64,11 @@ class Recomputations:
     def is_hand_written_dgrad(self, site: str, weight: torch.Tensor) -> bool:
         """Returns whether a custom function multiplies a weight the other way round from how it first did.
 
-        A fused loss computes dy·W in its forward pass, and that is no fprop.
+        A fused loss computes dy·W in its forward pass, and that is no fprop. torch's checkpoint
+        computes no gradient there.
         """
         context = next(torch_private.enclosing_functions(), None)
-        if context is None or "Checkpoint" in type(context).__name__:
+        if context is None or torch_private.is_checkpoint(context):
             return False
         is_row_major = weight.stride(-1) == 1
         first_orientations = self._orientations.setdefault(context, {})

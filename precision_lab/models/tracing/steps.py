@@ -3,8 +3,8 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Protocol
 
@@ -38,18 +38,19 @@ class Steps:
     """Follows a model's running modules. Each outermost call of the model, or of a module in it, is a step.
 
     `DataParallel`'s replicas share a step while they overlap. `tracing()` makes the calling thread's products
-    visible.
+    visible, and an error of Steps' own is raised inside `guard()`. Without a `coverage`, nothing is counted.
     """
 
     def __init__(
         self,
         layers: Layers,
         clock: StepCounter,
-        coverage: Coverage,
+        coverage: Coverage | None,
         recomputations: Recomputations,
         tracing: Callable[[], AbstractContextManager[Any]],
+        guard: Callable[[], AbstractContextManager[Any]],
     ) -> None:
-        self._clock, self._coverage = clock, coverage
+        self._clock, self._coverage, self._guard = clock, coverage, guard
         self._recomputations, self._tracing = recomputations, tracing
         self._modules = layers.modules
         self._own_names = {id(module): name for module, name in layers.name_of.items()}
@@ -64,7 +65,7 @@ class Steps:
 
     def running(self) -> list[tuple[str, nn.Module]]:
         """Returns the model's modules that this thread is in, outermost first."""
-        return [(call.name, call.module) for call in self.stack.running() if call.name is not None]
+        return [(call.name, call.module) for call in self.stack.last_known() if call.name is not None]
 
     def module_of_method(self) -> str | None:
         """Returns the name of the module whose method has been called directly and is running, or None."""
@@ -91,27 +92,28 @@ class Steps:
         name = self._own_names[key] if (key := id(module)) in self._own_names else self._name_of(module)
         if name is None:
             return None, None
-        self.origins.adopt(name, module)
+        try:
+            self.origins.adopt(name, module)
+        except Exception:
+            with self._guard():
+                raise
         outermost = self.stack.thread.name is None
-        if name in self._accounted_for and not outermost:
+        if not outermost and (name in self._accounted_for or self._coverage is None):
             return name, None
         recomputing = self._recomputations.thread.is_replaying or torch_private.backward_pass() is not None
-        scripted = isinstance(module, torch.jit.ScriptModule)
-        if not recomputing:
-            self._coverage.modules_run.add(name)
-        if not recomputing and not scripted:
-            self._expect_weights(name, module, args)
-        if not outermost and not scripted:
-            return name, None
         with ExitStack() as undo:
-            if outermost and (not recomputing or self._recomputations.has_unknown_regions):
-                undo.enter_context(self._tracing())
             if outermost and not recomputing:
                 is_replica = module is not self._modules[name]
                 self._begin(is_replica)
                 undo.callback(self._end, is_replica)
-            if scripted and not recomputing:
-                self._count_script(name, undo)
+            if outermost and (not recomputing or self._recomputations.has_unknown_regions):
+                undo.enter_context(self._tracing())
+            if self._coverage and not recomputing:
+                self._coverage.modules_run.add(name)
+                if isinstance(module, torch.jit.ScriptModule):
+                    undo.enter_context(_counting_script(name, self._coverage))
+                else:
+                    self._expect_weights(name, module, args)
             return name, undo.pop_all().close
 
     def _expect_weights(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -136,24 +138,25 @@ class Steps:
         # A weight that fits its module's input and met no torch function went into a kernel of its own.
         expected, self._thread.expected_flops = self._thread.expected_flops, Counter()
         for layer, flops in expected.items():
-            if layer not in self.origins.used:
+            if self._coverage and layer not in self.origins.used:
                 self._coverage.leave_out(layer, "unseen code", flops)
         with self._lock:
             self._replicas.discard(threading.current_thread())
             if not (is_replica and self._replicas):
                 self._clock.end_step(self._thread.training)
 
-    def _count_script(self, name: str, undo: ExitStack) -> None:
-        """Counts a scripted module's FLOPs as left out.
 
-        Its ops can be seen only below autograd, which is too late to replace them.
-        """
-        from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
+@contextmanager
+def _counting_script(name: str, coverage: Coverage) -> Iterator[None]:
+    """Counts a scripted module's FLOPs as left out.
 
-        counter = FlopCounterMode(display=False)
-        undo.callback(lambda: self._coverage.leave_out(name, "TorchScript", counter.get_total_flops()))
-        undo.enter_context(torch_private.without_function_modes())
-        undo.enter_context(counter)
+    Its ops can be seen only below autograd, which is too late to replace them.
+    """
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
+
+    with torch_private.without_function_modes(), FlopCounterMode(display=False) as counter:
+        yield
+    coverage.leave_out(name, "TorchScript", counter.get_total_flops())
 
 
 def _receiver(frame: FrameType) -> object:

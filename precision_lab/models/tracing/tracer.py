@@ -1,9 +1,12 @@
-"""Finds a model's matrix products as they run, and hands those with a weight, and attention, to a handler."""
+"""Finds a model's matrix products as they run, for every tool. `lowering/table.py` says which it knows.
+
+It hands those with a weight, and attention, to a `Handler` to compute, or shows them to an `Onlooker`.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 from torch import nn
@@ -24,9 +27,10 @@ from .origins import MAY_HOLD_A_WEIGHT, Origin
 from .recomputation import Recomputations
 from .shards import holds_values
 from .shared_change import SharedChange
-from .steps import StepCounter, Steps
+from .steps import StepCounter, Steps, is_training
 
 _NO_TENSORS = {bool, int, float, str, torch.Size, torch.dtype, torch.device}
+_NOT_IN_FORWARD = object()  # stands for the position in a product that only a backward pass has run
 
 
 class Handler(StepCounter, AttentionHandler, Protocol):
@@ -45,18 +49,40 @@ class Handler(StepCounter, AttentionHandler, Protocol):
     def multiply(self, product: Lowered, prepared: Any, recomputed: bool) -> torch.Tensor: ...
 
 
-class Tracer(TorchFunctionMode):
-    """A torch function mode that sees each call a model makes while it is `active`."""
+@runtime_checkable
+class Onlooker(StepCounter, Protocol):
+    """A handler that replaces no result, such as the watch's. The model keeps its bits and its graphs."""
 
-    def __init__(self, layers: Layers, handler: Handler, coverage: Coverage) -> None:
+    def install(self, undo: ExitStack) -> None: ...
+
+    def guard(self) -> AbstractContextManager[Any]:
+        """Returns a context that keeps the work inside it, and any error, from the model."""
+
+    def is_looking(self) -> bool:
+        """Returns whether the product that is about to run is wanted."""
+
+    def see(self, op: ProductOp, arguments: list[Any], position: int, origin: Origin, result: Any) -> None:
+        """Is given a finished product, whose weight is at this position. It may be a recomputation."""
+
+
+class Tracer(TorchFunctionMode):
+    """A torch function mode that sees the calls that a model makes.
+
+    For a handler it is `active`, and counts FLOPs in `coverage`. For an onlooker it is only `installed`.
+    """
+
+    def __init__(self, layers: Layers, handler: Handler | Onlooker, coverage: Coverage) -> None:
         super().__init__()
-        self._layers, self._handler, self._coverage = layers, handler, coverage
+        self._layers, self._handler, self._coverage = layers, cast(Handler, handler), coverage
+        self._onlooker = onlooker = handler if isinstance(handler, Onlooker) else None
+        self._guard = onlooker.guard if onlooker else nullcontext
         self._recomputations = Recomputations(self._recomputing)
-        self._attention = AttentionFinder(handler, coverage, self._recomputations)
-        self._follows_attention = handler.follows_attention
-        self._steps = Steps(layers, handler, coverage, self._recomputations, self._on_this_thread)
-        self._origins = self._steps.origins
-        self._installed, self._is_installed = SharedChange(self._install), False
+        self._attention = AttentionFinder(self._handler, coverage, self._recomputations)
+        self._follows_attention = not onlooker and self._handler.follows_attention
+        counted = None if onlooker else coverage  # counting a scripted module could change its bits
+        self.steps = Steps(layers, handler, counted, self._recomputations, self._during_a_step, self._guard)
+        self._origins = self.steps.origins
+        self.installed, self._is_installed = SharedChange(self._install).held, False
         # What these find and note depends only on the weight, so each is done once.
         self._meet_once, self._reach_once, self._takes_all_once = (
             lru_cache(MOST_REMEMBERED)(method) for method in (self._meet, self._reach, self._takes_all)
@@ -64,14 +90,14 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with running_eagerly(), self._installed.held(), self._on_this_thread():
+        with running_eagerly(), self.installed(), self._on_this_thread():
             yield
 
     def _install(self, undo: ExitStack) -> None:
         undo.callback(self._origins.forget_all)
         undo.callback(self._attention.tapes.clear)
         self._origins.adopt_all()
-        self._steps.stack.install(undo)
+        self.steps.stack.install(undo)
         self._handler.install(undo)
         self._is_installed = True
         undo.callback(setattr, self, "_is_installed", False)
@@ -79,22 +105,32 @@ class Tracer(TorchFunctionMode):
     def _on_this_thread(self) -> AbstractContextManager[Any]:
         return nullcontext() if self in torch_private.function_modes() else self
 
+    def _during_a_step(self) -> AbstractContextManager[Any]:
+        # A mode keeps torch off its fused paths, which an onlooker leaves to an evaluation.
+        return nullcontext() if self._onlooker and not is_training() else self._on_this_thread()
+
     @contextmanager
     def _recomputing(self) -> Iterator[None]:
-        with self.active(), self._handler.during_backward():
-            yield
+        if self._onlooker:
+            with self._on_this_thread():
+                yield
+        else:
+            with self.active(), self._handler.during_backward():
+                yield
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._onlooker is not None and torch.compiler.is_compiling():
+            return func(*args, **kwargs)
         op = op_of(func)
         # An einsum of one operand is no product.
         if op and (op.name != "einsum" or len(op.arguments(args, kwargs)) >= 3):
             if types and any(map(_has_own_functions, types)):
                 return NotImplemented  # torch then asks the subclass, whose own calls come back here
             return self._product(op, func, args, kwargs)
-        if steps := steps_of(func):
+        if steps := steps_of(func, self._onlooker is not None):
             with self:
                 return steps(*args, **kwargs)
         tapes = self._attention.tapes
@@ -106,7 +142,11 @@ class Tracer(TorchFunctionMode):
         if type(result) not in _NO_TENSORS and (
             self._origins.ids & map(id, args) or {*map(type, args)} & MAY_HOLD_A_WEIGHT
         ):
-            self._origins.follow(func, args, kwargs, result)
+            try:  # entering the guard would take longer than most ops
+                self._origins.follow(func, args, kwargs, result)
+            except Exception:
+                with self._guard():
+                    raise
         return result
 
     def _product(self, op: ProductOp, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,33 +156,29 @@ class Tracer(TorchFunctionMode):
         is_plain_backward = recomputed and not replaying and not self._recomputations.has_unknown_regions
         if is_plain_backward or not self._is_installed:  # a thread can outlive the block
             return func(*args, **kwargs)
-        arguments, module_name = op.arguments(args, kwargs), self._steps.stack.innermost_name()
-        module_name = self._steps.module_of_method() if module_name is None else module_name
+        if self._onlooker:
+            return self._shown(self._onlooker, op, func, args, kwargs)
+        arguments, module_name = op.arguments(args, kwargs), self.steps.stack.innermost_name()
+        module_name = self.steps.module_of_method() if module_name is None else module_name
         if op.name == "einsum" and len(arguments) > 3 and (module_name is not None or recomputed):
             with self:
                 return einsum_in_pairs(arguments[0], arguments[1:])
         with torch_private.without_function_modes():
             may_be_attention = self._follows_attention and (module_name is not None or recomputed)
             if may_be_attention and not op.always_has_weight:
-                moment = Moment(module_name, self._steps.training, recomputed)
+                moment = Moment(module_name, self.steps.training, recomputed)
                 if (attended := self._attention.result_of(op, args, kwargs, moment)) is not None:
                     return attended
             is_in_region = torch_private.may_be_in_region()
-            recalled = self._recomputations.recall(op.name, tensors_in(arguments)) if replaying else None
-            product = prepared = None
-            if replaying:
-                position, origin, prepared = recalled or (0, None, None)
-                if prepared is not None and op.lower:
-                    product = op.lower(origin, position, *arguments)
-            else:
-                position, origin = weight_of(op, arguments, self._origins)
-                if position is not None and origin is None:
-                    origin = self._name_unknown_weight(arguments[position])
-                # Outside the model's code, a matmul with a weight may be an optimiser's or a regulariser's.
-                if origin and (module_name is not None or op.always_has_weight):
-                    product = self._lowered(op, position, origin, arguments, kwargs, is_in_region)
-                if origin and product:
-                    prepared = self._handler.prepare(product, origin, self._steps.training, recomputed)
+            position, origin, prepared = self._find(op, arguments)
+            product = None
+            if replaying and prepared is not None and op.lower:
+                product = op.lower(origin, position, *arguments)
+            # Outside the model's code, a matmul with a weight may be an optimiser's or a regulariser's.
+            elif not replaying and origin and (module_name is not None or op.always_has_weight):
+                product = self._lowered(op, position, origin, arguments, kwargs, is_in_region)
+                if product:
+                    prepared = self._handler.prepare(product, origin, self.steps.training, recomputed)
             if is_in_region:
                 self._recomputations.record(op.name, tensors_in(arguments), (position, origin, prepared))
             if product:
@@ -159,13 +195,42 @@ class Tracer(TorchFunctionMode):
             self._origins.follow_product(tensors_in(arguments), result)
             if may_be_attention and origin is None and len(arguments) == len(op.parameters):
                 self._attention.note_product(op, arguments, module_name or "", result)
-            if replaying and recalled is None:  # a hand-written backward
+            if position is _NOT_IN_FORWARD:  # a hand-written backward
                 self._count_left_out(op, arguments, result, module_name or "")
             elif not recomputed:
                 layer = origin.name if origin else module_name
                 if layer is not None:
                     self._count_left_out(op, arguments, result, layer)
         return result
+
+    def _shown(self, onlooker: Onlooker, op: ProductOp, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Returns torch's own result of a matrix product, after showing it to the onlooker."""
+        arguments, position, origin = op.arguments(args, kwargs), 0, None
+        with self._guard():
+            if onlooker.is_looking() and not torch_private.under_func_transform():
+                position, origin, _ = decision = self._find(op, arguments)
+                if torch_private.may_be_in_region():  # first, so as to be above any other tracer in a replay
+                    self._recomputations.record(op.name, tensors_in(arguments), decision)
+        result = func(*args, **kwargs)
+        with self._guard():
+            if origin:
+                onlooker.see(op, arguments, position, origin, result)
+            else:
+                self._origins.follow_product(tensors_in(arguments), result)
+        return result
+
+    def _find(self, op: ProductOp, arguments: list[Any]) -> tuple[Any, Any, Any]:
+        """Returns the weight's position, its origin, and what a handler prepared in the forward pass.
+
+        Each is None if there is none.
+        """
+        if self._recomputations.thread.is_replaying:
+            recalled = self._recomputations.recall(op.name, tensors_in(arguments))
+            return recalled or (_NOT_IN_FORWARD, None, None)
+        position, origin = weight_of(op, arguments, self._origins)
+        if position is not None and origin is None:
+            origin = self._name_unknown_weight(arguments[position])
+        return position, origin, None
 
     def _meet(self, origin: Origin, is_convolution: bool) -> bool:
         """Notes that a weight has met an activation, and returns whether the handler takes any of it."""
@@ -223,7 +288,7 @@ class Tracer(TorchFunctionMode):
 
         It is named after the running module, with its shape added unless it is that module's own weight.
         """
-        stack = self._steps.stack.running()
+        stack = self.steps.stack.last_known()
         if not stack or stack[-1].name is None or weight.dim() < 2:
             return None
         name, module = stack[-1].name, stack[-1].module

@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import all_tensors, map_tensors
 from precision_lab.models.scoring.isolated_pass import leaving_no_trace
 from precision_lab.models.tracing.eager import is_running_eagerly
 from precision_lab.models.tracing.layers import is_matrix, unwrapped
-from .guard import Guard
-from .hooks import Hook, surround_calls
-from .observer import Observer
+from .observer import Guard, Observer
 from .summaries import NO_DY, ONLY_SAMPLES, OWN_LOSS, REENTRANT
 
 
@@ -32,6 +31,20 @@ def innermost(model: nn.Module) -> nn.Module:
 def _hides_products(module: nn.Module) -> bool:
     """Returns whether the module is compiled and has a weight matrix, which a norm or a loss has not."""
     return torch_private.is_compiled(module) and any(map(is_matrix, module.parameters()))
+
+
+class _Hook:
+    """A hook that a copy of the model loses, since a copy is not watched."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._function is not None:
+            self._function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
 
 
 class CompiledCalls:
@@ -49,7 +62,20 @@ class CompiledCalls:
         self._gradients: dict[int, torch.Tensor] = {}  # by the output's position
 
     def install(self, undo: ExitStack) -> None:
-        surround_calls(self._outer, Hook(self._before, traced=True), Hook(self._after), undo)
+        """Follows each call of the model, from outside its compiled graph where that can be arranged."""
+        model = self._outer
+        if torch_private.is_compiled_in_place(model):  # which compiles its hooks too
+            undo.enter_context(torch_private.surrounding_compiled_call(model, self._surround))
+        elif not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+            before = _Hook(self._before)
+            undo.enter_context(model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            undo.enter_context(model.register_forward_hook(_Hook(self._after)))
+
+    def _surround(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._before(self._outer, args, kwargs)
+        output = call(*args, **kwargs)
+        self._after(self._outer, args, output)
+        return output
 
     @property
     def hides_this_pass(self) -> bool:
@@ -73,6 +99,8 @@ class CompiledCalls:
             self._call = args, kwargs, torch.get_autocast_dtype(self._device) if is_on else None
 
     def _after(self, _: nn.Module, __: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         if self.is_waiting and self.hides_this_pass and torch.is_grad_enabled():
             with self._guard():
                 self._gradients = {}
@@ -107,16 +135,24 @@ class CompiledCalls:
             gradient_edges = undo.enter_context(observer.repeating())
             self._hold_state(undo)
             undo.enter_context(torch.enable_grad())
+            functions: list[
+                Any
+            ] = []  # the autograd functions that run modules, as a reentrant checkpoint does
+            undo.enter_context(
+                register_module_forward_pre_hook(
+                    lambda *_: functions.extend(torch_private.enclosing_functions())
+                )
+            )
             with torch.autocast(self._device, autocast, enabled=autocast is not None, cache_enabled=False):
                 outputs = all_tensors(self._model(*args, **kwargs))
+            if functions:  # their backward passes would add to the parameters' gradients
+                return [ONLY_SAMPLES, REENTRANT]
             notes = [ONLY_SAMPLES]
             if not gradients:  # the caller was compiled too, but a loss needs no gradient from it
                 losses = [index for index, y in enumerate(outputs) if y.requires_grad and not y.dim()]
                 gradients = {index: torch.ones_like(outputs[index]) for index in losses[:1]}
                 notes.append(OWN_LOSS if gradients else NO_DY)
             roots = [outputs[index] for index in gradients]
-            if _has_reentrant_checkpoint(roots):  # its backward pass would add to the parameters' gradients
-                return [ONLY_SAMPLES, REENTRANT]
             if roots and gradient_edges:
                 torch.autograd.grad(roots, gradient_edges, list(gradients.values()), allow_unused=True)
             return notes
@@ -127,16 +163,3 @@ class CompiledCalls:
             undo.callback(vars(module).update, dict(vars(module)))  # such as a count of its calls
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 undo.enter_context(module.no_sync())
-
-
-def _has_reentrant_checkpoint(roots: list[torch.Tensor]) -> bool:
-    to_visit: list[Any] = [root.grad_fn for root in roots]
-    visited = set()
-    while to_visit:
-        node = to_visit.pop()
-        if node is not None and node not in visited:
-            if "Checkpoint" in type(node).__name__:
-                return True
-            visited.add(node)
-            to_visit += (earlier for earlier, _ in node.next_functions)
-    return False

@@ -27,11 +27,10 @@ from precision_lab.models.tracing.steps import is_training
 from .choices import Choices, ChoiceSummary, scalars_of
 from .clock import UpdateClock
 from .compiled import CompiledCalls, innermost
-from .guard import Guard
 from .log import Log
 from .log_writer import LogWriter
 from .measurer import Measurer, StepSummary
-from .observer import Observer
+from .observer import Guard, Observer
 from .resuming import earlier_log, has_content, history_before, starting_step
 from .summaries import NO_CLOCK, OWN_LOSS, fp16_scalars, notes_on, recipe_scalars
 from .verdict import Verdict
@@ -95,7 +94,7 @@ class Watch(Displayed):
         self._clock = UpdateClock(self._optimizers, self._before_update, self._end_step)
         self._compiled = CompiledCalls(self._model, self._guard, self._before_pass)
         self._observer = Observer(self._layers, self, self._guard)
-        self._undo.callback(self._observer.leave_all)
+        self._undo.callback(self._observer.turn, False)
         start = None
         with self._guard():
             self._clock.install(self._layers.model, self._undo)
@@ -126,12 +125,10 @@ class Watch(Displayed):
         self._undo.callback(self._writer.close)
         step = starting_step(self._optimizers, earlier) if self._first_step is None else self._first_step
         self._first_step, self._last_remarks = None, {}
-        self._observer.install(self._undo)
         return step, history_before(step, earlier, self._recipes)
 
     def __exit__(self, error: object, *_: object) -> None:
         try:
-            self._observer.leave_all()
             if error is None:
                 self._clock.between_passes()
             if not self.stopped:
@@ -181,19 +178,22 @@ class Watch(Displayed):
     def _begin(self) -> None:
         self._choices, self._scalars = Choices(), {}
         self._compiled.is_waiting = self._is_due
-        self._observer.is_on = not self._compiled.hides_this_pass
+        self._turn_observer()
         self._measurer.begin(self.step, self._is_due)
         if self._is_due:
             groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
             self._updated = {id(parameter) for group in groups for parameter in group["params"]}
 
     def _before_pass(self) -> None:
-        self._observer.leave_all()
         if is_training():
             self._clock.between_passes()
         else:
             self.evaluations += 1
-        self._observer.is_on = not self._compiled.hides_this_pass
+        with self._guard():
+            self._turn_observer()
+
+    def _turn_observer(self) -> None:
+        self._observer.turn(not self._compiled.hides_this_pass)
 
     def _exchange(self, value: Any) -> list[Any]:
         """Returns each rank's value, or [] once any rank has stopped.
@@ -264,9 +264,8 @@ class Watch(Displayed):
             self._scalars |= scalars_of(choices)
             if OWN_LOSS not in self._notes:
                 self._scalars |= fp16_scalars(amaxes, summaries)
-            self._observer.count_as_seen(layer for layer, _ in amaxes)  # by any rank
             notes = notes_on(amaxes, list(self._notes), self._observer.hidden)
-            remarks = {"unseen": self._observer.unseen(), "notes": notes}
+            remarks = {"unseen": self._observer.unseen(layer for layer, _ in amaxes), "notes": notes}
             fields = {key: value for key, value in remarks.items() if value != self._last_remarks.get(key)}
             self._last_remarks = remarks
         if self._scalars:

@@ -210,11 +210,11 @@ def op_of(function: Any) -> ProductOp | None:
 
 
 @lru_cache(maxsize=4096)
-def steps_of(function: Any) -> Callable[..., Any] | None:
+def steps_of(function: Any, same_bits: bool) -> Callable[..., Any] | None:
     """Returns the same function as separate calls of torch if it hides several products, or else None."""
     name = _name_of(function)
     if name in ("multi_head_attention_forward", "linear_cross_entropy") and hasattr(function, "__code__"):
         return torch_private.body_of(function)
-    if name == "multi_dot":
+    if name == "multi_dot" and not same_bits:  # torch may choose another order
         return partial(reduce, torch.matmul)
     return None

@@ -1,4 +1,8 @@
-"""The modules whose job is x·Wᵀ: torch's and its subclasses, GPT-2's, and Transformer Engine's."""
+"""Linear modules that multiply in a kernel of their own, where no tracer can find the product.
+
+Their operands are read off the module's call. They are Transformer Engine's modules, and the subclasses of
+`nn.Linear` with a forward of their own, such as torchao's, unless that turns out to call torch's product.
+"""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -13,18 +17,17 @@ from precision_lab.models.tracing.layers import joined, te_kind
 from .values import values_of
 
 
-class LinearOperands(NamedTuple):
+class Operands(NamedTuple):
     """The operands of one layer, with the reduction last. One that the module does not show is None."""
 
     layer: str
     x: torch.Tensor | None
     weight: torch.Tensor | None
     rows: slice | None = None  # of the output
-    parameters: tuple[torch.Tensor, ...] = ()
     makes_the_output: bool = True
 
 
-def is_linear_module(module: nn.Module) -> bool:
+def is_closed(module: nn.Module) -> bool:
     parameters = torch_private.own_parameters(module)
     if kind := te_kind(module):
         if kind == "GroupedLinear":
@@ -32,20 +35,13 @@ def is_linear_module(module: nn.Module) -> bool:
         return kind == "LayerNormMLP" or (
             kind in ("Linear", "LayerNormLinear") and hasattr(module, "weight_names")
         )
-    is_known = isinstance(module, nn.Linear) or (type(module).__name__ == "Conv1D" and hasattr(module, "nf"))
+    has_own_forward = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
     # Reading a parametrized weight would compute it again, which can change the module's state.
-    return is_known and ("weight" in parameters or "weight" in vars(module))
+    return has_own_forward and ("weight" in parameters or "weight" in vars(module))
 
 
-def has_own_forward(module: nn.Module) -> bool:
-    """Returns whether a subclass may do more than the product, like a router that picks top scores."""
-    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
-        return False
-    return not getattr(type(module).forward, "__module__", "").startswith("torchao.")
-
-
-def operands_of(name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[LinearOperands]:
-    """Yields the operands of each product that a linear module is about to compute."""
+def operands_of(name: str, module: Any, args: Any, kwargs: Any, y: torch.Tensor) -> Iterator[Operands]:
+    """Yields the operands of each product that a closed module has computed on its way to y."""
     keywords = sorted(kwargs, key=lambda key: key not in ("inp", "input"))  # the input first
     given = [*args, *(kwargs[key] for key in keywords)]
     x = given[0] if given else None
@@ -61,24 +57,17 @@ def operands_of(name: str, module: Any, args: Any, kwargs: dict[str, Any]) -> It
             if counts[expert]:
                 rows, weight = slice(stop - counts[expert], stop), getattr(module, f"weight{expert}")
                 tokens = None if matrix is None else matrix[rows]
-                yield LinearOperands(joined(name, f"weight{expert}"), tokens, weight, rows, (weight,))
+                yield Operands(joined(name, f"weight{expert}"), tokens, weight, rows)
     elif kind == "LayerNormMLP":  # what passes between its two products stays inside it
-        first, second = module.fc1_weight, module.fc2_weight
-        normalised = _normalised(module, x)
-        yield LinearOperands(
-            joined(name, "fc1_weight"), normalised, first, parameters=(first,), makes_the_output=False
-        )
-        yield LinearOperands(joined(name, "fc2_weight"), None, second, parameters=(second,))
+        first, second = joined(name, "fc1_weight"), joined(name, "fc2_weight")
+        yield Operands(first, _normalised(module, x), module.fc1_weight, makes_the_output=False)
+        yield Operands(second, None, module.fc2_weight)
     elif kind:
-        parts = tuple(getattr(module, weight_name) for weight_name in module.weight_names)
+        parts = [getattr(module, weight_name) for weight_name in module.weight_names]
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-        yield LinearOperands(
-            name, x if kind == "Linear" else _normalised(module, x), weight, parameters=parts
-        )
-    else:
-        weight = module.weight
-        matrix = weight if isinstance(module, nn.Linear) else weight.mT  # GPT-2 keeps the transpose
-        yield LinearOperands(name, x, matrix, parameters=(weight,))
+        yield Operands(name, x if kind == "Linear" else _normalised(module, x), weight)
+    elif (x.shape[-1:], y.shape[-1:]) == ((module.in_features,), (module.out_features,)):
+        yield Operands(name, x, module.weight)
 
 
 def _normalised(module: Any, given: torch.Tensor) -> torch.Tensor | None:

@@ -91,30 +91,8 @@ def test_transforms_are_noticed():
     assert seen == [(True, False)] and not private.under_func_transform()
 
 
-def test_a_compiled_function_is_noticed():
-    assert torch.compile(lambda: private.in_compiled_function(), backend="eager")()
-    assert not private.in_compiled_function()
-
-
-def test_a_dtensors_local_shard():
-    import torch.distributed as dist
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import DTensor
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    try:
-        x = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (1,)))
-        assert private.local_shard(x) is private.local_shard(x)
-        assert private.storage_address(x.to_local()) == private.storage_address(private.local_shard(x))
-    finally:
-        dist.destroy_process_group()
-
-
 def test_a_subclass_without_memory():
     class Constant(torch.Tensor):
-        __torch_function__ = private.no_torch_function
-
         @classmethod
         def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
             return torch.tensor(7.0)
@@ -231,27 +209,19 @@ def test_a_compiled_call_is_surrounded():
     assert layer(torch.ones(())) == 1
 
 
-def test_a_renumbered_hook_keeps_its_place_and_its_options():
-    layer, calls = torch.nn.Identity(), []
-    layer.register_forward_hook(lambda *_: calls.append("middle"))
-    first = layer.register_forward_hook(
-        lambda *given: calls.append(len(given)), prepend=True, with_kwargs=True
-    )
-    last = layer.register_forward_hook(lambda *_: calls.append("last"))
-    private.renumber_hook(first, -1)
-    private.renumber_hook(last, -2)
-    layer(0)
-    first.remove()
-    layer(0)
-    assert calls == [4, "middle", "last", "middle", "last"]
+def test_a_hook_after_every_module_leaves_nothing_behind():
+    calls = []
+    with private.hook_after_every_module(lambda *given: calls.append(given[1:])):
+        nn.Identity()(input=3)
+    assert calls == [((), {"input": 3}, 3)] and not nn.modules.module._has_any_global_hook()
 
 
-def test_inner_tensors():
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    a, b = torch.ones(2), torch.zeros(2)
-    assert [x.tolist() for x in private.inner_tensors(TwoTensor(a, b))] == [[1, 1], [0, 0]]
-    assert private.inner_tensors(a) == []
+def test_checkpoints_and_compiled_graphs_are_told_from_other_functions():
+    x = torch.ones(2, requires_grad=True)
+    graph = torch.compile(lambda x: x.sin(), backend="aot_eager")(x).grad_fn
+    contexts = checkpoint(torch.sin, x, use_reentrant=True).grad_fn, graph
+    assert list(map(private.is_checkpoint, contexts)) == [True, False]
+    assert list(map(private.is_compiled_graph, contexts)) == [False, True]
 
 
 def test_the_quick_checks_agree_with_the_full_ones():

@@ -15,8 +15,7 @@ from torch import nn
 
 import precision_lab as lab
 from precision_lab.cli import main
-from precision_lab.tools.watch.log_format import MEASURES, TENSORS
-from precision_lab.tools.watch.log_writer import LogWriter
+from precision_lab.tools.watch.log_format import MEASURES, TENSORS, LogWriter
 from precision_lab.views.watch import widget
 from precision_lab.views.watch.numbers import extremes
 

@@ -22,7 +22,6 @@ DispatchMode = TorchDispatchMode
 Operator = torch._ops.OpOverload
 without_dispatch_modes = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_autocast = torch._C._DisableAutocast
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
 under_func_transform = torch._C._are_functorch_transforms_active  # `vmap`, `grad` or another of `torch.func`
@@ -72,11 +71,6 @@ def run_decomposed(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def in_compiled_function() -> bool:
-    """Returns whether a `torch.compile`d function is running, even in a part that was left to Python."""
-    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
-
-
 # Tensors and modules
 
 
@@ -116,21 +110,8 @@ def tensor_without_memory(subclass: Any, like: torch.Tensor, dtype: torch.dtype)
     return subclass._make_wrapper_subclass(subclass, *geometry, dtype=dtype, device=like.device)
 
 
-def local_shard(x: Any) -> torch.Tensor:
-    """Returns the tensor that a DTensor's `to_local` gives views of."""
-    return x._local_tensor
-
-
 # A module's own tensors by name, or whatever `functional_call` has put in their place.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
-
-
-def inner_tensors(x: Any) -> list[torch.Tensor]:
-    """Returns the tensors that a tensor subclass wraps. A plain tensor has none."""
-    if not hasattr(x, "__tensor_flatten__"):
-        return []
-    names = x.__tensor_flatten__()[0]
-    return [getattr(x, name) for name in names]
 
 
 def compiled_from(module: nn.Module) -> nn.Module:
@@ -160,6 +141,19 @@ def surrounding_compiled_call(module: Any, surround: Callable[..., Any]) -> Iter
     finally:
         if module._compiled_call_impl is surrounded:
             module._compiled_call_impl = call
+
+
+@contextmanager
+def hook_after_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    """Calls `hook(module, args, kwargs, output)` as each module ends.
+
+    torch leaves a note of such a hook behind, for which compiled modules would warn ever after.
+    """
+    with nn.modules.module.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:
+            nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def shared_with_replicas(module: nn.Module) -> object:

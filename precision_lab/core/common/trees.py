@@ -118,9 +118,11 @@ def tensors_in(arguments: Any) -> list[torch.Tensor]:
 
 
 def swap(arguments: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    """Returns an op's arguments with each leaf of this kind changed."""
+    """Returns an op's arguments with each leaf of this kind changed. A tuple stays one, as an index must."""
     if isinstance(arguments, kind):
         return change(arguments)
     if type(arguments) in (list, tuple):
-        return [swap(item, kind, change) for item in arguments]
+        return type(arguments)([swap(item, kind, change) for item in arguments])
+    if type(arguments) is dict:
+        return {key: swap(item, kind, change) for key, item in arguments.items()}
     return arguments

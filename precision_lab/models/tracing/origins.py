@@ -60,7 +60,8 @@ class Origins:
 
     def __init__(self, layers: Layers, running: Callable[[], list[tuple[str, nn.Module]]]) -> None:
         self._layers, self._running = layers, running
-        self._known: dict[int, Origin] = {}  # by the tensor's id
+        # By the tensor's id. torch's `WeakIdKeyDictionary` takes a dozen Python calls for each look-up.
+        self._known: dict[int, Origin] = {}
         self.ids = self._known.keys()  # of all the tensors that have an origin
         self._references: dict[int, weakref.ref[torch.Tensor]] = {}  # each forgets its tensor as that dies
         self._foreign_parameters: weakref.WeakValueDictionary[int, torch.Tensor] = (
@@ -103,7 +104,8 @@ class Origins:
                 if type(x) is not nn.Parameter and origin.size and is_sharded(x):
                     # Expert parallelism multiplies `to_local()`.
                     local = origin._replace(sites=local_share(origin.sites, x))
-                    self._remember(torch_private.local_shard(x), local)
+                    with torch.no_grad():  # it then gives the shard itself, and otherwise views of that
+                        self._remember(x.to_local(), local)
         if buffers := torch_private.own_buffers(module):
             for buffer in buffers.values():
                 if buffer is not None:

@@ -24,7 +24,6 @@ class Widened(torch.Tensor):
     weight, and still computes float32 gradients.
     """
 
-    __torch_function__ = torch_private.no_torch_function
     stored: torch.Tensor
 
     def __new__(cls, stored: torch.Tensor) -> "Widened":
@@ -49,8 +48,8 @@ class Widened(torch.Tensor):
             return Widened(views) if isinstance(views, torch.Tensor) else [Widened(view) for view in views]
         if isinstance(first, Widened) and op in _LOOKUPS:
             return op(first.stored, *args[1:], **kwargs).float()
-        wide = swap(args, Widened, _converted)
-        result = op(*wide, **{name: swap(value, Widened, _converted) for name, value in kwargs.items()})
+        wide, wide_kwargs = swap((args, kwargs), Widened, _converted)
+        result = op(*wide, **wide_kwargs)
         if isinstance(first, Widened) and result is wide[0]:  # the op worked in place
             first.stored.copy_(result)
             return first

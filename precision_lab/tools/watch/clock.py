@@ -79,3 +79,9 @@ def _eagerly(hook: Callable[..., Any]) -> Callable[..., Any]:
         return hook(*arguments)
 
     return eager_hook
+
+
+def steps_taken(optimizers: list[Any]) -> int:
+    """Returns the optimisers' own count of steps, or 0 if they keep none."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    return int(max((state["step"] for state in states if "step" in state), default=0))

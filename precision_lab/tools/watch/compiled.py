@@ -19,7 +19,14 @@ from precision_lab.models.scoring.isolated_pass import leaving_no_trace
 from precision_lab.models.tracing.eager import is_running_eagerly
 from precision_lab.models.tracing.layers import is_matrix, unwrapped
 from .observer import Guard, Observer
-from .summaries import NO_DY, ONLY_SAMPLES, OWN_LOSS, REENTRANT
+
+ONLY_SAMPLES = (
+    "The model is compiled, so only the last batch of each measured step is seen, and no amax between."
+)
+NO_DY = "No gradient could be followed through the compiled model. Give watch what torch.compile returned."
+OWN_LOSS = "dy is that of the compiled model's own loss, before any loss scale or division among batches."
+REENTRANT = "No gradient can be followed through a compiled model with reentrant checkpoints."
+NO_CLOCK = "The steps of a compiled caller cannot be told apart. Give watch the optimiser."
 
 
 def innermost(model: nn.Module) -> nn.Module:
@@ -31,6 +38,17 @@ def innermost(model: nn.Module) -> nn.Module:
 def _hides_products(module: nn.Module) -> bool:
     """Returns whether the module is compiled and has a weight matrix, which a norm or a loss has not."""
     return torch_private.is_compiled(module) and any(map(is_matrix, module.parameters()))
+
+
+def _functions_that_run_modules(undo: ExitStack) -> list[Any]:
+    """Returns a growing list of the autograd functions that call a module, as reentrant checkpoints do."""
+    functions: list[Any] = []
+
+    def note(*_: Any) -> None:
+        functions.extend(torch_private.enclosing_functions())
+
+    undo.enter_context(register_module_forward_pre_hook(note))
+    return functions
 
 
 class _Hook:
@@ -135,14 +153,7 @@ class CompiledCalls:
             gradient_edges = undo.enter_context(observer.repeating())
             self._hold_state(undo)
             undo.enter_context(torch.enable_grad())
-            functions: list[
-                Any
-            ] = []  # the autograd functions that run modules, as a reentrant checkpoint does
-            undo.enter_context(
-                register_module_forward_pre_hook(
-                    lambda *_: functions.extend(torch_private.enclosing_functions())
-                )
-            )
+            functions = _functions_that_run_modules(undo)
             with torch.autocast(self._device, autocast, enabled=autocast is not None, cache_enabled=False):
                 outputs = all_tensors(self._model(*args, **kwargs))
             if functions:  # their backward passes would add to the parameters' gradients

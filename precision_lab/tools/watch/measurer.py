@@ -14,6 +14,7 @@ import torch
 
 from precision_lab.core.common.torch_private import version_of
 from precision_lab.core.common.trees import joined_on
+from precision_lab.core.formats import FP16
 from precision_lab.core.kernels import Totals
 from precision_lab.core.kernels.jobs import SCALE
 from precision_lab.core.kernels.mps import float64_device, in_float64
@@ -26,11 +27,9 @@ from precision_lab.models.emulation.plan import Plan
 from precision_lab.models.emulation.records import CastRecord, CastSize, Records, merged, row_of
 from precision_lab.models.emulation.scalers import CPU, Scalers
 from precision_lab.models.tracing.layers import Layers
-from . import reductions
 from .casts import Cast, measure, quantized, row_squares
-from .log_format import MEASURES, TENSORS
-from .log_writer import LayerTensor
-from .values import fetched
+from .log_format import MEASURES, TENSORS, LayerTensor
+from .values import fetched, layer_amaxes, layer_sums, nonzero_counts
 from .worst import Excerpt, Worst
 
 SPIKE = 1.5  # an amax this far beyond a delayed scale's range is logged at any step
@@ -157,13 +156,13 @@ class Measurer:
         return self._settled
 
     def _amaxes(self, layer: str, tensor: str, x: torch.Tensor, ends: torch.Tensor | None) -> Any:
-        """Returns what `reductions.amaxes` does. Layers that take the same x in turn share one read of it."""
+        """Returns what `layer_amaxes` does. Layers that take the same x in turn share one read of it."""
         if tensor != "x" or ends is not None or x.is_inference():
-            return reductions.amaxes(x, ends)
+            return layer_amaxes(x, ends)
         identity = ref(x.untyped_storage()), x.data_ptr(), x.shape, x.stride(), x.dtype, version_of(x)
         last, amax, readers = self._last_x
         if identity != last or layer in readers:
-            amax, readers = reductions.amaxes(x, None), set()
+            amax, readers = layer_amaxes(x, None), set()
         self._last_x = identity, amax, readers | {layer}
         return amax
 
@@ -233,8 +232,8 @@ class Measurer:
             is_counted = exact > 0
             by_row = [(errors / exact).where(is_counted, 0), is_counted]
             if counts_fp16:
-                by_row += [in_float64(reductions.nonzero_counts(x, FLUSHED_BY_FP16))]
-            numbers = torch.cat([numbers, reductions.sums(torch.cat(by_row), ends)])
+                by_row += [in_float64(nonzero_counts(x, FLUSHED_BY_FP16))]
+            numbers = torch.cat([numbers, layer_sums(torch.cat(by_row), ends)])
         # Each further batch of a step gets less room, so that many take little more than one.
         excerpt = self._worst.excerpt(x, ends, len(layers) / self._tensors / self._uses[layers, tensor])
         recipes = [cast.recipe for cast in casts]
@@ -328,3 +327,24 @@ class Measurer:
             labels = {"recipe": name, "layer": layer, "tensor": tensor, "is_sample": self._is_sample}
             labelled.append({**labels, "overshoot": math.nan, **row})
         return amaxes, labelled
+
+
+def fp16_scalars(amaxes: dict[LayerTensor, float], ranks: list[StepSummary]) -> dict[str, float]:
+    """Returns how far dy is from overflowing in fp16, and the share of it that fp16 would flush."""
+    largest = max((amax for (_, tensor), amax in amaxes.items() if tensor == "dy"), default=0)
+    nonzero = sum(rank.nonzero_dy for rank in ranks)
+    flushed = nonzero - sum(rank.nonzero_dy_in_fp16 for rank in ranks)
+    if not largest or not nonzero:
+        return {}
+    return {"fp16_headroom": FP16.max / largest, "fp16_flushed_fraction": flushed / nonzero}
+
+
+def recipe_scalars(casts: list[dict[str, Any]]) -> dict[str, float]:
+    """Returns the largest value of each measure, by recipe and tensor."""
+    scalars: dict[str, float] = {}
+    for cast in casts:
+        for column in "rel_error", "clipped_fraction", "flushed_fraction":
+            name = f"{cast['recipe']}/{cast['tensor']}/{column}"
+            if not math.isnan(cast[column]):
+                scalars[name] = max(scalars.get(name, 0.0), cast[column])
+    return scalars

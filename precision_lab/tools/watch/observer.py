@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.errors import error_text
@@ -25,7 +25,7 @@ from precision_lab.models.tracing.shards import holds_values
 from precision_lab.models.tracing.steps import is_training
 from precision_lab.models.tracing.tracer import Tracer
 from .closed_modules import Operands, is_closed, operands_of
-from .log_writer import LayerTensor
+from .log_format import LayerTensor
 from .values import matrix_of, values_of
 
 
@@ -112,7 +112,7 @@ class Observer:
 
     def unseen(self, seen_by_any_rank: Iterable[str]) -> list[str]:
         """Returns the weights that no product was seen with, and the tensors that a product did not show."""
-        self._seen.update(seen_by_any_rank, (layer for layer, _ in self.hidden))
+        self._seen.update(seen_by_any_rank)
         seen = {self._layers.stack_of(layer) for layer in self._seen}
         seen |= {layer.rpartition(".")[0] for layer in seen}  # which was seen in parts
         weights = dict.fromkeys(
@@ -130,7 +130,7 @@ class Observer:
     def install(self, undo: ExitStack) -> None:
         if any(map(is_closed, self._layers.modules.values())):
             undo.enter_context(register_module_forward_pre_hook(self._enter_module))
-            undo.enter_context(register_module_forward_hook(self._leave_module, with_kwargs=True))
+            undo.enter_context(torch_private.hook_after_every_module(self._leave_module))
 
     def begin_step(self) -> None:
         if is_training() and self._gradient_edges is None:
@@ -150,10 +150,12 @@ class Observer:
     def see(self, op: ProductOp, arguments: list[Any], position: int, origin: Origin, result: Any) -> None:
         if op.lower is None or op.is_convolution:
             return
-        if self._closed or self._sink.is_sample:
+        if self._sink.is_sample:
             owner = self._layers.owner(origin.layer)
             self._show_parameters(owner, self._layers.modules[owner])
-            self._closed.pop(id(self._layers.modules[owner]), None)  # it has shown its product after all
+        call = self._tracer.steps.stack.thread.innermost
+        if self._closed and call and call.name == self._layers.owner(origin.layer):
+            self._closed.pop(id(call.module), None)  # it has shown its product after all
         if op.name == "linear" and arguments[1].dim() == 2:  # which needs no lowering, nor plain values
             self._show([Operands(origin.sites[0], *arguments[:2])], result)
             return
@@ -209,6 +211,7 @@ class Observer:
         """Shows each part's x and weight, and returns a function that shows each one's rows of a dy."""
         if torch_private.backward_pass() is None:  # a checkpoint recomputes what has been seen
             for part in parts:
+                self._seen.add(part.layer)
                 self._show_tensor(part.layer, "x", part.x)
                 self._show_tensor(part.layer, "weight", part.weight)
                 if not part.makes_the_output:

@@ -12,7 +12,7 @@ from torch import nn
 
 from precision_lab.core.common.errors import require_integer
 from precision_lab.core.recipes import RecipeLike, named_recipes
-from precision_lab.models.tracing.layers import Layers
+from precision_lab.models.tracing.layers import unwrapped
 from precision_lab.models.tracing.shards import group_of
 from .watch import Logger, Watch
 
@@ -87,7 +87,7 @@ def watch(
     >>> w.table().step.tolist(), w.table().tensor.tolist()[:3]
     ([0, 0, 0, 2, 2, 2], ['x', 'weight', 'dy'])
     """
-    Layers(model)  # refuses what is no module
+    unwrapped(model)  # refuses what is no module
     if logger is not None and not callable(logger):
         raise TypeError(f"logger must be a function of (scalars, step), not {logger!r}.")
     if not isinstance(keep_mb, Real) or not 0 <= float(keep_mb) < math.inf:

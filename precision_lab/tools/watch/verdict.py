@@ -11,12 +11,10 @@ from precision_lab.core.common.display import Displayed, counted, listed, number
 from precision_lab.core.common.errors import require_choice
 from precision_lab.core.recipes import Recipe, name_if_preset
 from precision_lab.core.recipes.storage import Functions
-from .log_format import balanced_errors
+from .log_format import LogReader, balanced_errors
 
 if TYPE_CHECKING:
     import pandas
-
-    from .log import Log
 
 UNMEASURED_OVERSHOOT = 4  # where only the amax is known, one that is this far beyond the range is unsafe
 # A delayed scale with a short history is overshot by ordinary batches, whatever the layer.
@@ -30,7 +28,7 @@ class Verdict(Displayed):
     `unsafe` has a row for each recipe, layer and tensor that passed its limit, the worst first.
     """
 
-    log: "Log"
+    log: LogReader
     unsafe: "pandas.DataFrame"
     measured_steps: int
     typical_errors: dict[str, float]  # by recipe, the median of its latest measurements
@@ -112,7 +110,7 @@ def _causes(casts: Any) -> np.ndarray:
     return causes
 
 
-def _severities(log: "Log", casts: np.ndarray, errors: np.ndarray) -> np.ndarray:
+def _severities(log: LogReader, casts: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """Returns each cast's error over its limit, so that an unsafe cast is above 1."""
     limits = np.array(
         [[log.limits[name][tensor] for _, tensor in log.places] for name in log.recipe_names], np.float32
@@ -121,7 +119,7 @@ def _severities(log: "Log", casts: np.ndarray, errors: np.ndarray) -> np.ndarray
     return np.where(np.isnan(errors), casts["overshoot"] / UNMEASURED_OVERSHOOT, severities)
 
 
-def _typical_errors(log: "Log", casts: np.ndarray, errors: np.ndarray) -> dict[str, float]:
+def _typical_errors(log: LogReader, casts: np.ndarray, errors: np.ndarray) -> dict[str, float]:
     typical = {}
     is_measured = (casts["is_sample"] == 1) & ~np.isnan(errors)
     for index, name in enumerate(log.recipe_names):
@@ -131,7 +129,7 @@ def _typical_errors(log: "Log", casts: np.ndarray, errors: np.ndarray) -> dict[s
     return typical
 
 
-def judge(log: "Log") -> Verdict:
+def judge(log: LogReader) -> Verdict:
     import pandas
 
     casts, steps, _ = log.records()

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from precision_lab.core.common.display import Displayed
+from precision_lab.core.common.display import Displayed, counted
 from precision_lab.core.kernels.allocation import keep_recycling
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.core.recipes import OPERANDS, Recipe
@@ -25,14 +25,12 @@ from precision_lab.models.tracing.layers import Layers
 from precision_lab.models.tracing.shards import gathered
 from precision_lab.models.tracing.steps import is_training
 from .choices import Choices, ChoiceSummary, scalars_of
-from .clock import UpdateClock
-from .compiled import CompiledCalls, innermost
+from .clock import UpdateClock, steps_taken
+from .compiled import NO_CLOCK, NO_DY, OWN_LOSS, REENTRANT, CompiledCalls, innermost
 from .log import Log
-from .log_writer import LogWriter
-from .measurer import Measurer, StepSummary
+from .log_format import LayerTensor, LogReader, LogWriter, earlier_log, has_content
+from .measurer import Measurer, StepSummary, fp16_scalars, recipe_scalars
 from .observer import Guard, Observer
-from .resuming import earlier_log, has_content, history_before, starting_step
-from .summaries import NO_CLOCK, OWN_LOSS, fp16_scalars, notes_on, recipe_scalars
 from .verdict import Verdict
 from .worst import Worst, worst_path
 
@@ -40,6 +38,7 @@ if TYPE_CHECKING:
     import pandas
 
 Logger = Callable[[dict[str, float], int], object]
+NOTHING_SEEN = "No product was seen. If the model is compiled, give watch what torch.compile returned."
 
 
 class Watch(Displayed):
@@ -123,9 +122,11 @@ class Watch(Displayed):
         }
         self._writer = LogWriter(self.path, self.header | header, earlier)
         self._undo.callback(self._writer.close)
-        step = starting_step(self._optimizers, earlier) if self._first_step is None else self._first_step
+        step = steps_taken(self._optimizers) if self._first_step is None else self._first_step
+        if self._first_step is None and not step and earlier and earlier.last_step is not None:
+            step = earlier.last_step + 1
         self._first_step, self._last_remarks = None, {}
-        return step, history_before(step, earlier, self._recipes)
+        return step, _history_before(step, earlier, self._recipes) if earlier else []
 
     def __exit__(self, error: object, *_: object) -> None:
         try:
@@ -264,8 +265,8 @@ class Watch(Displayed):
             self._scalars |= scalars_of(choices)
             if OWN_LOSS not in self._notes:
                 self._scalars |= fp16_scalars(amaxes, summaries)
-            notes = notes_on(amaxes, list(self._notes), self._observer.hidden)
-            remarks = {"unseen": self._observer.unseen(layer for layer, _ in amaxes), "notes": notes}
+            unseen = self._observer.unseen(layer for layer, _ in amaxes)
+            remarks = {"unseen": unseen, "notes": [*self._notes, *self._notes_on(amaxes)]}
             fields = {key: value for key, value in remarks.items() if value != self._last_remarks.get(key)}
             self._last_remarks = remarks
         if self._scalars:
@@ -276,6 +277,15 @@ class Watch(Displayed):
         if self._logger and is_sample and (self._group is None or dist.get_rank(self._group) == 0):
             numbers = {name: float(value) for name, value in self._scalars.items() if isinstance(value, Real)}
             self._logger(recipe_scalars(casts) | numbers, self.step)
+
+    def _notes_on(self, amaxes: dict[LayerTensor, float]) -> list[str]:
+        """Returns a note if the step showed no product, or no dy for a layer where no other note says why."""
+        known = amaxes.keys() | self._observer.hidden
+        lack_dy = [layer for layer, tensor in amaxes if tensor == "x" and (layer, "dy") not in known]
+        if lack_dy and not self._notes.keys() & {NO_DY, REENTRANT}:
+            layers = counted(len(lack_dy), "layer")
+            return [f"No finite dy reached {layers}, such as {lack_dy[0] or 'the model'}."]
+        return [] if amaxes else [NOTHING_SEEN]
 
     def note(self, **scalars: Any) -> None:
         """Adds numbers, such as the loss, to the log's line for the step under way."""
@@ -320,6 +330,13 @@ class Watch(Displayed):
             yield "evaluation", f"{self.evaluations:,} passes without gradients were left out"
         if self.stopped:
             yield "stopped", f"at step {self.step:,}: {self.stopped}"
+
+
+def _history_before(step: int, log: LogReader, recipes: dict[str, Recipe]) -> list[dict[LayerTensor, float]]:
+    """Returns the amaxes of each earlier step, as far back as a delayed scale remembers."""
+    casts = [cast for recipe in recipes.values() for cast in recipe.stateful.values()]
+    amaxes = log.amaxes().loc[: step - 1].tail(max((cast.history for cast in casts), default=0))
+    return [{key: amax for key, amax in row.items() if amax > 0} for row in amaxes.to_dict("records")]
 
 
 def _temporary_path() -> Path:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 import precision_lab as lab
-from precision_lab.tools.watch import reductions
+from precision_lab.tools.watch.values import layer_amaxes
 
 RECIPES = "fp8", "mxfp8", "nvfp4"
 
@@ -215,5 +215,5 @@ def test_each_experts_amax_is_that_of_its_rows(seed):
         expected = [
             part.abs().max() if count else math.nan for part, count in zip(parts, counts, strict=True)
         ]
-        got = reductions.amaxes(given, counts.cumsum(0).int())
+        got = layer_amaxes(given, counts.cumsum(0).int())
         torch.testing.assert_close(got, torch.tensor(expected), rtol=0, atol=0, equal_nan=True)

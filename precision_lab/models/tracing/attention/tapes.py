@@ -3,7 +3,6 @@
 Only when a softmax of that product meets the values is it known to be attention's scores.
 """
 
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,9 +10,10 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_lab.core.common import torch_private
-from precision_lab.core.common.trees import tensors_in
+from precision_lab.core.common.trees import swap, tensors_in
 from precision_lab.core.ops.casts.quantize import WriteDetector
 from ..lowering.equation import Equation
 from ..origins import READS_ONLY_FIRST
@@ -21,9 +21,8 @@ from ..origins import READS_ONLY_FIRST
 MAX_STEPS = 48  # whatever goes on for longer is no attention, and is not kept in memory for it.
 _RANDOM = "dropout", "bernoulli", "gumbel", "multinomial"
 Softmax = Callable[[torch.Tensor], torch.Tensor]
-AroundSoftmax = Callable[
-    [Softmax, torch.Tensor, int], torch.Tensor
-]  # gets the model's own, its input and axis
+# It gets the model's own softmax, its input and its axis.
+AroundSoftmax = Callable[[Softmax, torch.Tensor, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Tape:
             return tensors[placeholder.number]
 
         for step in self.steps:
-            args, kwargs = _mapped((step.args, step.kwargs), _Placeholder, filled)
+            args, kwargs = swap((step.args, step.kwargs), _Placeholder, filled)
             if step.softmax_axis is not None:
                 tensors.append(
                     around_softmax(_of_first(step.function, args, kwargs), args[0], step.softmax_axis)
@@ -110,25 +109,11 @@ def _set_random_state(x: torch.Tensor, state: torch.Tensor) -> None:
         torch.get_device_module(x.device).set_rng_state(state, x.device)
 
 
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Returns the arguments with each leaf of this kind changed.
-
-    Unlike `trees.swap` it keeps tuples, since a tuple and a list mean different things as an index.
-    """
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, kind, change) for item in value)
-    if type(value) is dict:
-        return {key: _mapped(item, kind, change) for key, item in value.items()}
-    return value
-
-
 class Tapes:
     """The tapes whose tensors are alive."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[weakref.ref[torch.Tensor], Taped]] = {}  # by the tensor's id
+        self._known = WeakIdKeyDictionary()  # each tensor's `Taped`
         self._orders = count()
 
     def __bool__(self) -> bool:
@@ -137,18 +122,14 @@ class Tapes:
     def clear(self) -> None:
         self._known.clear()
 
-    def find(self, x: Any) -> Taped | None:
-        entry = self._known.get(id(x))
-        return entry[1] if entry and not entry[1].tape.is_broken else None
-
-    def _remember(self, x: torch.Tensor, taped: Taped) -> None:
-        key, known = id(x), self._known
-        known[key] = weakref.ref(x, lambda _: known.pop(key, None)), taped
+    def find(self, x: torch.Tensor) -> Taped | None:
+        taped = self._known.get(x)
+        return taped if taped and not taped.tape.is_broken else None
 
     def start(self, equation: Equation, op: str, module_name: str, result: torch.Tensor) -> None:
         tape = Tape(equation, op, module_name, next(self._orders), result.dtype)
         tape.constants += map(WriteDetector, equation.operands)
-        self._remember(result, Taped(tape, 0, False))
+        self._known[result] = Taped(tape, 0, False)
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns a torch function's result, and notes the call on the tape that its arguments are from."""
@@ -169,7 +150,7 @@ class Tapes:
         def on_tape(x: Any) -> Taped | None:
             return taped if (taped := self.find(x)) and taped.tape is tape else None
 
-        outputs, target = tensors_in(result), step.kwargs.get("out", inputs[0])
+        outputs, target = tensors_in(result), (tensors_in(step.kwargs.get("out")) or inputs)[0]
         writes = name == "__setitem__" or any(x is target for x in outputs)
         reads_no_values = name.endswith("_like") or name.startswith("new_")
         if (
@@ -193,12 +174,12 @@ class Tapes:
                 softmax_axis=-1 if axis is None else axis % inputs[0].dim() - inputs[0].dim()
             )
         tape.constants += [WriteDetector(x) for x in inputs if not on_tape(x)]
-        args, kwargs = _mapped(
+        args, kwargs = swap(
             (step.args, step.kwargs),
             torch.Tensor,
             lambda x: _Placeholder(taped.slot) if (taped := on_tape(x)) else x,
         )
         tape.steps.append(step._replace(args=args, kwargs=kwargs))
         for x in outputs:
-            self._remember(x, Taped(tape, tape.slots, is_after))
+            self._known[x] = Taped(tape, tape.slots, is_after)
             tape.slots += 1

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import precision_lab as lab
-from precision_lab.tools.watch import log_writer, measurer
+from precision_lab.tools.watch import log_format, measurer
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))  # a rank that hangs then fails
 folder, rank, mesh = Path(sys.argv[1]), dist.get_rank(), init_device_mesh("cpu", (2,))
@@ -138,8 +138,8 @@ def train(make, has_optimizer, fault=None):
 for make, has_optimizer in product((replicated, sharded, lambda: sharded(is_compiled=True)), (True, False)):
     expected = train(make, has_optimizer)
     for fault in (
-        (0, -1, log_writer.LogWriter, "_write"),
-        (0, 1, log_writer.LogWriter, "_write"),
+        (0, -1, log_format.LogWriter, "_write"),
+        (0, 1, log_format.LogWriter, "_write"),
         (1, 2, measurer.Measurer, "see"),
     ):
         assert all(map(torch.equal, train(make, has_optimizer, fault), expected))

@@ -91,6 +91,21 @@ def test_transforms_are_noticed():
     assert seen == [(True, False)] and not private.under_func_transform()
 
 
+def test_a_dtensors_local_shard():
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        x = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (1,)))
+        assert private.local_shard(x) is private.local_shard(x)
+        assert private.storage_address(x.to_local()) == private.storage_address(private.local_shard(x))
+    finally:
+        dist.destroy_process_group()
+
+
 def test_a_subclass_without_memory():
     class Constant(torch.Tensor):
         @classmethod

@@ -110,6 +110,11 @@ def tensor_without_memory(subclass: Any, like: torch.Tensor, dtype: torch.dtype)
     return subclass._make_wrapper_subclass(subclass, *geometry, dtype=dtype, device=like.device)
 
 
+def local_shard(x: Any) -> torch.Tensor:
+    """Returns the tensor that a DTensor's `to_local` gives views of."""
+    return x._local_tensor
+
+
 # A module's own tensors by name, or whatever `functional_call` has put in their place.
 own_parameters, own_buffers = attrgetter("_parameters"), attrgetter("_buffers")
 

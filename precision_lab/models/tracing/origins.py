@@ -104,8 +104,7 @@ class Origins:
                 if type(x) is not nn.Parameter and origin.size and is_sharded(x):
                     # Expert parallelism multiplies `to_local()`.
                     local = origin._replace(sites=local_share(origin.sites, x))
-                    with torch.no_grad():  # it then gives the shard itself, and otherwise views of that
-                        self._remember(x.to_local(), local)
+                    self._remember(torch_private.local_shard(x), local)
         if buffers := torch_private.own_buffers(module):
             for buffer in buffers.values():
                 if buffer is not None:

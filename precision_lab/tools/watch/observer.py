@@ -139,10 +139,15 @@ class Observer:
     def end_step(self, training: bool) -> None:
         pass
 
+    @property
+    def _has_stopped(self) -> bool:
+        """A repeated pass goes on after a fault, since all the ranks must run the same backward pass."""
+        return bool(self.guard.reason) and self._gradient_edges is None
+
     def is_looking(self) -> bool:
         """A product is passed over in a compiled graph, and in an autograd function of a closed module."""
         functions, call = list(torch_private.enclosing_functions()), self._tracer.steps.stack.thread.innermost
-        if self.guard.reason or any(map(torch_private.is_compiled_graph, functions)):
+        if self._has_stopped or any(map(torch_private.is_compiled_graph, functions)):
             return False
         closed = self._closed.get(id(call.module)) if call else None
         return closed is None or closed[1] == len(functions)
@@ -158,25 +163,13 @@ class Observer:
             self._closed.pop(id(call.module), None)  # it has shown its product after all
         if op.name == "linear" and arguments[1].dim() == 2:  # which needs no lowering, nor plain values
             self._show([Operands(origin.sites[0], *arguments[:2])], result)
-            return
-        values = _values_of(arguments, position)
-        if values is None or (product := op.lower(origin, position, *values)) is None:
-            return
-        if product.ends is None or product.ends.is_cpu:
-            parts = [Operands(part.site, *product.operands(part), part.rows) for part in product.parts]
-            show_dy = self._show_operands(parts)
-        else:  # to cut the stack into parts would wait for the GPU
-            show_dy = partial(self._sink.see, product.sites, "dy", ends=product.ends)
-            if torch_private.backward_pass() is None:
-                self._sink.see(product.sites, "x", product.x.detach(), product.ends)
-                self._sink.see(product.sites, "weight", product.weight.detach(), product.ends)
-        restore = partial(_in_form_of, _without_values(product), result.shape)
-        self._wait_for_gradient(result, lambda dy: show_dy(restore(dy)))
+        elif (values := _values_of(arguments, position)) and (product := op.lower(origin, position, *values)):
+            self._show_lowered(product, result)
 
     # Closed modules
 
     def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if torch.compiler.is_compiling() or self.guard.reason or not is_closed(module):
+        if torch.compiler.is_compiling() or self._has_stopped or not is_closed(module):
             return
         with self.guard():
             self._closed.pop(id(module), None)  # an error may have ended its last call
@@ -202,27 +195,45 @@ class Observer:
             if is_matrix(parameter):
                 self._sink.see_parameter(joined(name, parameter_name), parameter)
 
-    def _show(self, parts: list[Operands], y: torch.Tensor) -> None:
-        """Shows the parts of a product whose result has its outputs along the last axis."""
-        show_dy, shape = self._show_operands(parts), (y.shape[:-1].numel(), y.shape[-1])
-        self._wait_for_gradient(y, lambda dy: show_dy(dy if dy.shape[-1] == shape[1] else dy.reshape(shape)))
+    def _show_lowered(self, product: Lowered, y: torch.Tensor) -> None:
+        as_rows = partial(_in_form_of, _without_values(product), y.shape)
+        sites, ends = product.sites, product.ends
+        if ends is None or ends.is_cpu:
+            parts = [Operands(part.site, *product.operands(part), part.rows) for part in product.parts]
+            self._show(parts, y, as_rows)
+            return
+        # To cut the stack into parts would wait for the GPU.
+        self._wait_for_gradient(y, lambda dy: self._sink.see(sites, "dy", as_rows(dy), ends))
+        if torch_private.backward_pass() is None:
+            self._sink.see(sites, "x", product.x.detach(), ends)
+            self._sink.see(sites, "weight", product.weight.detach(), ends)
 
-    def _show_operands(self, parts: list[Operands]) -> Callable[[torch.Tensor], None]:
-        """Shows each part's x and weight, and returns a function that shows each one's rows of a dy."""
-        if torch_private.backward_pass() is None:  # a checkpoint recomputes what has been seen
-            for part in parts:
-                self._seen.add(part.layer)
-                self._show_tensor(part.layer, "x", part.x)
-                self._show_tensor(part.layer, "weight", part.weight)
-                if not part.makes_the_output:
-                    self._show_tensor(part.layer, "dy", None)
-        rows = [(part.layer, part.rows) for part in parts if part.makes_the_output]
+    def _show(
+        self, parts: list[Operands], y: torch.Tensor, as_rows: Callable[..., Any] | None = None
+    ) -> None:
+        """Shows each part's x and weight now, and its rows of dy when they come.
+
+        `as_rows` arranges dy, unless it has the outputs along its last axis already.
+        """
+        rows, width = [(part.layer, part.rows) for part in parts if part.makes_the_output], y.shape[-1:]
 
         def show_dy(dy: torch.Tensor) -> None:
+            if as_rows:
+                dy = as_rows(dy)
+            elif dy.shape[-1:] != width:  # it is that of y's base
+                dy = dy.reshape(-1, *width)
             for layer, own_rows in rows:
                 self._show_tensor(layer, "dy", dy, own_rows)
 
-        return show_dy
+        self._wait_for_gradient(y, show_dy)
+        if torch_private.backward_pass() is not None:  # a checkpoint recomputes what has been seen
+            return
+        for part in parts:
+            self._seen.add(part.layer)
+            self._show_tensor(part.layer, "x", part.x)
+            self._show_tensor(part.layer, "weight", part.weight)
+            if not part.makes_the_output:
+                self._show_tensor(part.layer, "dy", None)
 
     def _show_tensor(self, layer: str, tensor: str, x: Any, rows: slice | None = None) -> None:
         if (matrix := matrix_of(x)) is None:

@@ -12,7 +12,7 @@ from precision_lab.core.common.errors import require_choice, require_integer
 from precision_lab.core.ops.casts.delayed import Delayed, Quantizer
 from precision_lab.core.ops.casts.scheme import Scheme
 from precision_lab.tools.watch.log import Log
-from precision_lab.tools.watch.log_format import TENSORS, balanced_errors
+from precision_lab.tools.watch.log_format import TENSORS, LogReader, balanced_errors
 from precision_lab.tools.watch.measurer import first_cast
 
 
@@ -113,7 +113,7 @@ def watch_maps(log: Log, recipe: str, tensor: str = "x", rows: int = 40, columns
     return WatchMaps(table, layers, per_row, edges, recipe, tensor, log.limits[recipe][tensor])
 
 
-def watched_cast(log: Log, recipe: str, tensor: str) -> Quantizer | None:
+def watched_cast(log: LogReader, recipe: str, tensor: str) -> Quantizer | None:
     """Returns the recipe's cast of the tensor, or None if it needs a user's function, which no log holds."""
     require_choice("recipe", recipe, log.recipe_names)
     try:

@@ -147,7 +147,7 @@ class WatchView(BackgroundView):
             return Drawing(compose(height=10), "Waiting for the first step of the training.")
         self.choices.tell(choices_sentence(self._scalars))
         code = f"log = lab.Log({str(log.path)!r})"
-        return self._draw_run(verdict, code) if verdict else self._draw_scalars(log, code)
+        return self._draw_run(log, verdict, code) if verdict else self._draw_scalars(log, code)
 
     def _draw_scalars(self, log: Log, code: str) -> Drawing:
         curves = scalar_curves(self._scalars)
@@ -158,9 +158,9 @@ class WatchView(BackgroundView):
         sentence += f" These are {shown}."
         return Drawing(scalars_figure(log), sentence, "", [code, "lab.figures.scalars(log).show()"])
 
-    def _draw_run(self, verdict: Verdict, log_code: str) -> Drawing:
+    def _draw_run(self, log: Log, verdict: Verdict, log_code: str) -> Drawing:
         self._set_controls(verdict)
-        log, recipe, tensor, layer = verdict.log, self["recipe"], self["tensor"], self["layer"]
+        recipe, tensor, layer = self["recipe"], self["tensor"], self["layer"]
         if self._maps is None or (self._maps.recipe, self._maps.tensor) != (recipe, tensor):
             self._maps = watch_maps(log, recipe, tensor)
         self.note.tell(maps_hint(self._maps))

@@ -30,16 +30,8 @@ def lab(options: argparse.Namespace) -> int:
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     # A notebook given as an argument would open in the browser, but not at the address that is printed.
     start = ["--ServerApp.root_dir=.", f"--LabApp.default_url=/lab/tree/{notebooks.START}"]
-    command = [
-        sys.executable,
-        "-m",
-        "jupyterlab",
-        "--ip=127.0.0.1",
-        *as_root,
-        *start,
-        *_server_arguments(options),
-    ]
-    child = subprocess.Popen(command, cwd=options.folder)
+    arguments = ["--ip=127.0.0.1", *as_root, *start, *_server_arguments(options)]
+    child = subprocess.Popen([sys.executable, "-m", "jupyterlab", *arguments], cwd=options.folder)
     # Ctrl+C reaches the child by itself, and JupyterLab asks before it shuts down.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
@@ -128,54 +120,33 @@ def check(_: argparse.Namespace) -> int:
 
 
 def add_commands(commands: Any) -> None:
-    def add(run: Any, help: str, more: str = "", server: bool = False) -> argparse.ArgumentParser:
-        description = f"{help[0].upper()}{help[1:]}. {more}"
-        command: argparse.ArgumentParser = commands.add_parser(
-            run.__name__, help=help, description=description
+    def add(run: Any, help: str, more: str = "") -> Any:
+        command = commands.add_parser(
+            run.__name__, help=help, description=f"{help[0].upper()}{help[1:]}. {more}"
         )
         command.set_defaults(run=run)
-        if server:
+        if run in (lab, explore, serve):
             command.add_argument("--port", type=int, help="default: the first free one")
             command.add_argument("--no-browser", action="store_true", help="only print the address")
         return command
 
-    command = add(
-        lab,
-        "copy the notebooks to a folder and open them",
-        "Files that are there are never overwritten.",
-        server=True,
-    )
+    command = add(lab, "copy the notebooks to a folder and open them", "No file there is ever overwritten.")
+    default = Path("precision-lab-notebooks")
     command.add_argument(
-        "folder",
-        metavar="FOLDER",
-        nargs="?",
-        type=Path,
-        default=Path("precision-lab-notebooks"),
-        help="default: %(default)s",
+        "folder", metavar="FOLDER", nargs="?", type=Path, default=default, help=f"default: {default}"
     )
 
-    command = add(explore, "open the explorer on a file of tensors, or the log of a run", server=True)
+    command = add(explore, "open the explorer on a file of tensors, or the log of a run")
+    kinds = "safetensors, torch, NumPy, a folder, or the log of a run; default: the samples"
+    command.add_argument("path", metavar="PATH", nargs="?", type=Path, help=kinds)
     command.add_argument(
-        "path",
-        metavar="PATH",
-        nargs="?",
-        type=Path,
-        help="safetensors, torch, NumPy, a folder, or the log of a run; default: the samples",
-    )
-    command.add_argument(
-        "--quantized", metavar="PATH", type=Path, help="a quantised checkpoint, to compare with its original"
+        "--quantized", metavar="PATH", type=Path, help="a quantised copy, to compare with it"
     )
 
-    command = add(serve, "serve the lessons and the explorer as pages with no code", server=True)
-    command.add_argument(
-        "--ip", default="127.0.0.1", help="the address to listen on; default: this machine only"
-    )
+    command = add(serve, "serve the lessons and the explorer as pages with no code")
+    command.add_argument("--ip", default="127.0.0.1", help="where to listen; default: this machine only")
 
     command = add(html, "write the lessons as static HTML, with their figures")
     command.add_argument("folder", metavar="FOLDER", type=Path)
 
-    add(
-        check,
-        "run every lesson once, before a class",
-        "This also compiles the kernels. Exits with 1 if one fails.",
-    )
+    add(check, "run every lesson once, before a class", "It compiles the kernels. Exits with 1 if one fails.")

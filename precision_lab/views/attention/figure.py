@@ -26,9 +26,8 @@ WHERE = "%{x:,} keys"
 
 def _error_axis(totals: pd.DataFrame | pd.Series) -> Spec:
     logs = [math.log10(error) for error in totals.to_numpy().ravel() if 0 < error < math.inf]
-    return error_axis(
-        min([LOWEST, *(log - 0.3 for log in logs)]), max([HIGHEST, *(log + 0.3 for log in logs)])
-    )
+    low, high = min(logs, default=0) - 0.3, max(logs, default=0) + 0.3
+    return error_axis(min(LOWEST, low), max(HIGHEST, high))
 
 
 def _keys_axis(lengths: pd.Index, room: float = 0.0) -> Spec:
@@ -70,14 +69,11 @@ def shaded_where_repeated(panel: Panel, own_keys: int, keys: int) -> Panel:
 def probabilities_panel(p: Quantized) -> Panel:
     """Returns the histogram of P's magnitudes, with labels that fit a narrow panel."""
     panel = magnitudes_panel(p)
-    title = (
-        f"Counts of P in {plain_text(p.scheme.format.name)}'s range" if has_one_range(p) else "Counts of P"
-    )
+    where = f" in {plain_text(p.scheme.format.name)}'s range" if has_one_range(p) else ""
     low, high = panel.x["range"]
     x, y = panel.x | tick_marks(log2_ticks(low, high, 5)), panel.y | {"title": {"text": ""}}
-    return panel._replace(
-        title=title, x=x, y=y, labels=[each | {"font": {"size": 11}} for each in panel.labels]
-    )
+    labels = [each | {"font": {"size": 11}} for each in panel.labels]
+    return panel._replace(title=f"Counts of P{where}", x=x, y=y, labels=labels)
 
 
 def overview(causes: Panel, gpus: Panel, probabilities: Panel | None) -> Spec:

@@ -75,7 +75,8 @@ class AttentionStudy:
 
     `head` counts through the query heads of the whole batch. A context that is shorter than k is its latest
     keys. A longer one repeats them: a whole number of repeats leaves the exact result as it is, so only the
-    length of the sum changes.
+    length of the sum changes. The scales come from this one head. No mask or bias is applied, and the scores
+    are divided by √(head size): for a model with another factor, multiply q by the ratio of the two.
 
     `settings` are those of `attention`, and `kv_cache` as in a recipe. `keys` is the longest context, and by
     default that of k. The study keeps a copy of the head, and remembers the small results of its passes.
@@ -145,9 +146,8 @@ class AttentionStudy:
         """
         if self._latest:
             (latest_length, given), result = self._latest
-            if latest_length == length and _cache_key(dict(given) | IEEE_SUMS) == _cache_key(
-                settings | IEEE_SUMS
-            ):
+            has_same_casts = _cache_key(dict(given) | IEEE_SUMS) == _cache_key(settings | IEEE_SUMS)
+            if latest_length == length and has_same_casts:
                 return result
         return self._run(length, settings)
 

@@ -1,22 +1,19 @@
 """The tab that runs one head of attention over longer and longer contexts."""
 
-from functools import cached_property
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import ipywidgets as widgets
 import pandas as pd
 import torch
 
+from precision_lab.core import samples
 from precision_lab.core.backends import device
 from precision_lab.core.common.display import counted
 from precision_lab.core.hardware import GPU
-from precision_lab.core.ops.attention.settings import (
-    ATTENTIONS,
-    INPUTS,
-    Attention,
-    get_attention,
-    has_one_scale,
-)
+from precision_lab.core.ops.attention.settings import ATTENTIONS, INPUTS, get_attention, has_one_scale
 from precision_lab.core.ops.casts.custom import Custom
 from precision_lab.core.recipes import Recipe
 from ..shared.controls import Buttons, Dropdown, checkbox
@@ -24,9 +21,9 @@ from ..shared.gpu_choice import GpuChoice, GpuControls, gpu_choice
 from ..shared.panels import Panel
 from ..shared.view import Code, Drawing, View, badge, keywords
 from ..sources.own_schemes import Offered
-from ..sources.sources import TensorSource
+from ..sources.picker import LISTED
+from ..sources.sources import TensorSource, moved, off_cpu
 from .figure import causes_panel, overview, probabilities_panel, shaded_where_repeated, totals_panel
-from .heads import Head, heads_on_offer
 from .numbers import IEEE_SUMS, AttentionStudy, attention_settings
 from .sentences import describe
 
@@ -38,6 +35,53 @@ CLIPPING = (
     "A causal mask prevents it."
 )
 SLOW_ABOVE = 1 << 16  # keys; a redraw then takes long enough to wonder about
+
+
+class Head(NamedTuple):
+    """One head of attention on offer. Calling `study` loads its tensors."""
+
+    study: Callable[[], AttentionStudy]
+    code: str  # it defines `study`
+    origin: str  # "own", "sample" or "synthetic"
+
+
+def _own_heads(sources: dict[str, TensorSource]) -> dict[str, Head]:
+    if not sources.keys() >= set("qkv"):
+        return {}
+    q, k, v = (sources[name] for name in "qkv")
+
+    def study(head: int) -> AttentionStudy:
+        return AttentionStudy(q.load(), k.load(), v.load(), head)
+
+    count = math.prod(q.shape[:-2]) or 1
+    per_sequence = math.prod(q.shape[-3:-2]) or 1
+    heads, operands = {}, f"q = {q.code}\nk = {k.code}\nv = {v.code}"
+    for head in range(min(count, LISTED)):
+        sequence, within = divmod(head, per_sequence)
+        label = f"head {within}" if count == per_sequence else f"sequence {sequence}, head {within}"
+        code = f"{operands}\nstudy = lab.studies.AttentionStudy(q, k, v, {head=})"
+        heads[f"yours: {label}"] = Head(partial(study, head), code, "own")
+    return heads
+
+
+def _heads_on_offer(sources: dict[str, TensorSource], sample_device: torch.device) -> dict[str, Head]:
+    """Returns the heads by label: those of the user's "q", "k" and "v", if given, and then the samples."""
+
+    def head(load: Callable[[], dict[str, torch.Tensor]], code: str, origin: str) -> Head:
+        if off_cpu(sample_device):
+            code = f"{{name: {moved('x', sample_device)} for name, x in {code}.items()}}"
+
+        def study() -> AttentionStudy:
+            q, k, v = (x.to(sample_device) for x in load().values())
+            return AttentionStudy(q, k, v)
+
+        return Head(study, f"head = {code}\nstudy = lab.studies.AttentionStudy(**head)", origin)
+
+    heads = _own_heads(sources)
+    for name, tensors in samples.attention_heads().items():
+        heads[f"SmolLM2: {name}"] = head(tensors.copy, f"lab.samples.attention_heads()[{name!r}]", "sample")
+    synthetic = head(samples.synthetic_head, "lab.samples.synthetic_head()", "synthetic")
+    return heads | {"synthetic: V has a mean": synthetic}
 
 
 class Casts(NamedTuple):
@@ -70,7 +114,7 @@ class AttentionView(View):
 
     @cached_property
     def _heads(self) -> dict[str, Head]:
-        return heads_on_offer(self._sources, self._sample_device)
+        return _heads_on_offer(self._sources, self._sample_device)
 
     def show(self, recipe: Recipe, recipe_code: str, layer: str) -> None:
         """Makes the tab open with the settings that the recipe has for this layer."""
@@ -110,12 +154,12 @@ class AttentionView(View):
         return rows
 
     @property
-    def _attention(self) -> Attention:
-        return get_attention(self._casts[self["inputs"]].settings["inputs"])
+    def _chosen(self) -> Casts:
+        return self._casts[self["inputs"]]
 
     def control_changed(self, name: str) -> None:
         """Disables the controls that have no effect, and finds a GPU that can run the new settings."""
-        controls, attention = self.controls, self._attention
+        controls, attention = self.controls, get_attention(self._chosen.settings["inputs"])
         are_cast_alike = all(getattr(attention, name) == attention.q for name in INPUTS)
         controls["scales"].disabled = not (has_one_scale(attention.q) and are_cast_alike)
         controls["p_scale"].disabled = isinstance(attention.p, Custom)
@@ -148,7 +192,7 @@ class AttentionView(View):
         """Returns the study's keyword arguments for this GPU, without those left at their defaults."""
         chosen = {name: self[name] for name in ("scales", "p_scale", "smooth_k")} | {"hardware": gpu}
         changed = {name: value for name, value in chosen.items() if value}
-        return self._casts[self["inputs"]].settings | changed | self._gpus.promotion(gpu)
+        return self._chosen.settings | changed | self._gpus.promotion(gpu)
 
     def _p_panel(self, study: AttentionStudy, keys: int, settings: dict[str, Any]) -> Panel | None:
         key = keys, *(settings | IEEE_SUMS).items()
@@ -183,8 +227,8 @@ class AttentionView(View):
         return text
 
     def _explain(self, study: AttentionStudy, keys: int, real: pd.DataFrame | None) -> None:
-        notes = [self._about_the_data(study, keys), self._casts[self["inputs"]].note]
-        if self._attention.can_clip_p and not self["p_scale"]:
+        notes = [self._about_the_data(study, keys), self._chosen.note]
+        if get_attention(self._chosen.settings["inputs"]).can_clip_p and not self["p_scale"]:
             notes.append(CLIPPING)
         if real is not None:
             notes += [f"No real {name} kernel: {why}." for name, why in real.attrs["refusals"].items()]
@@ -197,7 +241,7 @@ class AttentionView(View):
         stars = "" if real is None else f", study.real_kernels({keys}, {real.attrs['format']!r})"
         return [
             self._heads[self["head"]].code,
-            f"settings = dict({keys=}, {keywords(spelled | self._casts[self['inputs']].code)})",
+            f"settings = dict({keys=}, {keywords(spelled | self._chosen.code)})",
             "lab.figures.attention_errors(study.errors(**settings)).show()",
             f"lab.figures.attention_gpus(study.compare_gpus(**settings){stars}).show()",
             "lab.figures.magnitudes(study.probabilities(**settings)).show()" if has_p else "",

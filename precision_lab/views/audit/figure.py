@@ -37,9 +37,8 @@ def errors_figure(table: pd.DataFrame, marks: Sequence[tuple[int, str]] = ()) ->
     Where several ops share a point, it shows the worst of them.
     """
     count, marked = len(table), dict(marks)
-    shown = table.loc[
-        table.rel_error.groupby(np.arange(count) // (math.ceil(count / MOST_POINTS) or 1)).idxmax()
-    ]
+    ops_per_point = math.ceil(count / MOST_POINTS) or 1
+    shown = table.loc[table.rel_error.groupby(np.arange(count) // ops_per_point).idxmax()]
     heights, hovers = map(_height, shown.rel_error), [_hover(step) for _, step in shown.iterrows()]
     dots = points(shown.index, heights, ROUNDED, hover=hovers, size=8 if len(shown) < 80 else 5)
     if count <= MOST_LABELS:

@@ -133,8 +133,7 @@ def causes_map(
     roots, hovers = grid.rows_of(lambda layer: shares[layer] ** 0.5), grid.rows_of(hover, "")
     cells = heatmap(roots, (0, top**0.5), SHARE_COLOURS, hovers, colorbar=bar, **GAPS)
     x, y = grid.axes(longest_name=40, most_ticks=15)
-    title = (
-        f"Each layer's share of {plain_text(recipe)}'s gap in the {'gradients' if gradients else 'outputs'}"
-    )
+    affected = "gradients" if gradients else "outputs"
+    title = plain_text(f"Each layer's share of {recipe}'s gap in the {affected}")
     panel = Panel(title, [cells], x, y, grid.frames(selected, ROUNDED, 3))
     return compose(panel, height=90 + 24 * max(grid.height, 4), l=20 + 7 * max(map(len, y["ticktext"])), r=80)

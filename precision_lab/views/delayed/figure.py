@@ -33,11 +33,7 @@ def steps_figure(table: pd.DataFrame) -> Spec:
     lines = [vertical_line(step, TEXT, dash="dot", width=1) for step in events.index]
     labels = [label(name, step, bottom=1) for step, name in events.items()]
     x, shares = axis("", span, matches="x3", showticklabels=False), axis("", (-0.05, 1.05), tickformat=".0%")
-    panels = (
-        Panel("amax and the limit", amax, x, log2_axis(amax), lines, labels, up=(0.69, 1)),
-        Panel("Encode scale", scale, x, log2_axis(scale, 3), lines, up=(0.42, 0.6)),
-        Panel(
-            "Errors, and the shares of values lost", losses, axis("step", span), shares, lines, up=(0, 0.33)
-        ),
-    )
-    return compose(*panels, height=350, t=22, b=62)
+    top = Panel("amax and the limit", amax, x, log2_axis(amax), lines, labels, up=(0.69, 1))
+    middle = Panel("Encode scale", scale, x, log2_axis(scale, 3), lines, up=(0.42, 0.6))
+    bottom = Panel("Errors, and the shares of values lost", losses, axis("step", span), shares, lines)
+    return compose(top, middle, bottom.at(up=(0, 0.33)), height=350, t=22, b=62)

@@ -47,10 +47,8 @@ def gpus_panel(table: pd.DataFrame, chosen: str | None = None) -> Panel:
     for name in table:
         by_errors.setdefault(table[name].to_numpy().tobytes(), []).append(name)
     title = "Accumulation error of each GPU" if by_errors else "No GPU's tensor cores run this"
-    traces, labels = (
-        gpu_lines(table, WHERE, by_errors.values(), chosen),
-        gpu_labels(table, ERROR_AXIS, chosen),
-    )
+    traces = gpu_lines(table, WHERE, by_errors.values(), chosen)
+    labels = gpu_labels(table, ERROR_AXIS, chosen)
     return Panel(title, traces, _k_axis(table.index, 0.4), ERROR_AXIS, labels=labels)
 
 
@@ -108,9 +106,8 @@ def overview(
         lower.append(step_panel(step).at((0, 1 if real is None else 0.64), (0, 0.37)))
     if real is not None:
         by_gpu.traces.append(real_line(real.accumulation_error, WHERE, "real kernel"))
-        lower.append(
-            _speed_panel(table.milliseconds, real.milliseconds).at((0.74 if step else 0, 1), (0, 0.37))
-        )
+        speed = _speed_panel(table.milliseconds, real.milliseconds)
+        lower.append(speed.at((0.74 if step else 0, 1), (0, 0.37)))
     stages, up = stages_panel(table), (0.6 if lower else 0, 1)
     upper = [stages.at((0, 0.44), up), by_gpu.at((0.52, 1), up)] if by_gpu.traces else [stages.at(up=up)]
     if not lower:

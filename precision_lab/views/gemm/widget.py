@@ -84,15 +84,12 @@ class GemmView(TensorTab):
 
     def build(self) -> list[widgets.Widget]:
         self._gpus = GpuControls([32, 128, 512])
-        accumulate, out = (
-            Buttons("Accumulate in", ["fp32", "fp16", "bf16"]),
-            Buttons("Output", OUTPUTS, "bf16"),
-        )
+        accumulate = Buttons("Accumulate in", ["fp32", "fp16", "bf16"])
         rows = [
             row(self.picker, self._right),
             self.row_of(inputs=Buttons("Inputs", list(self._inputs), "fp8")),
             self.row_of(**self._gpus.controls),
-            self.row_of(accumulate=accumulate, out=out),
+            self.row_of(accumulate=accumulate, out=Buttons("Output", OUTPUTS, "bf16")),
         ]
         self._gpus.keep_choice()
         if not self.opening:
@@ -124,9 +121,8 @@ class GemmView(TensorTab):
         schemes, interval = self._schemes(), self._gpus.promotion(self["hardware"]).get("promote_every")
         if any(isinstance(scheme, Custom) for scheme in schemes):
             return False
-        return can_run(
-            GPUS[gpu] if isinstance(gpu, str) else gpu, schemes, get_format(self["accumulate"]), interval
-        )
+        card = GPUS[gpu] if isinstance(gpu, str) else gpu
+        return can_run(card, schemes, get_format(self["accumulate"]), interval)
 
     def control_changed(self, name: str) -> None:
         if name == "a" and self.picker.source.width != self._right.source.width:

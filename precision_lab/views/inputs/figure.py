@@ -52,8 +52,8 @@ def inputs_figure(result: CastInputs, effects: pd.DataFrame | None = None) -> Sp
     if effects is None:
         title, color = "Each input's own relative error, which does not predict its effect", TEXT
     x = axis("", (math.log10(LOWEST), math.log10(HIGHEST * 1.01)), percent_ticks([1e-4, 0.01, 1]), type="log")
-    panel = Panel(
-        title, [row_bars(lengths, color, hover=hovers), row_notes(notes, HIGHEST)], x, row_axis(paths)
-    )
+    traces = [row_bars(lengths, color, hover=hovers), row_notes(notes, HIGHEST)]
     left, right = (max(map(len, texts), default=0) * PIXELS_PER_LETTER + 20 for texts in (paths, notes))
-    return compose(panel, height=65 + 26 * len(paths), l=left, r=right, b=30)
+    return compose(
+        Panel(title, traces, x, row_axis(paths)), height=65 + 26 * len(paths), l=left, r=right, b=30
+    )

@@ -59,7 +59,8 @@ class InputEffects:
     """A measurement of how far a function's results move when its inputs are rounded to a format.
 
     A rounded input keeps its dtype, so the function computes as before, and only the cast's loss is measured.
-    Each call gets its own copy of the inputs and the same random numbers from torch.
+    Each call gets its own copy of the inputs and the same random numbers from torch. There is about one
+    call for each input and format, without gradients. Its results are its tensors, arrays and floats.
     """
 
     def __init__(self, function: Callable[..., Any], inputs: Any) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import ipywidgets as widgets
 
 from precision_lab.core import samples
-from precision_lab.core.common.display import counted, listed, percent
+from precision_lab.core.common.display import counted, percent
 from precision_lab.core.formats import get_format
 from precision_lab.core.ops.casts.inputs import CastInputs, cast_inputs
 from ..shared.controls import Buttons, checkbox, row
+from ..shared.style import some_of
 from ..shared.view import Drawing, View, badge
 from .figure import inputs_figure
 from .numbers import InputEffects
@@ -26,10 +27,7 @@ NAMED = 4  # inputs in a sentence
 
 
 def _names(paths: list[str]) -> str:
-    names = [path or "the input" for path in paths]
-    if len(names) > NAMED:
-        names = [*names[: NAMED - 1], f"{len(names) - NAMED + 1} more"]
-    return listed(names)
+    return some_of([path or "the input" for path in paths], NAMED)
 
 
 def _own_losses(result: CastInputs) -> str:

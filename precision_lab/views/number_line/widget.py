@@ -58,10 +58,10 @@ class NumberLine(View):
 
     def as_html(self) -> str:
         """Returns the bits as text, for a static page, which has no buttons."""
-        fields = ("".join(bit.description for bit in field.children) for field in self._fields)
-        return "Its bits: sign <code>{}</code>, exponent <code>{}</code>, mantissa <code>{}</code>".format(
-            *fields
+        sign, exponent, mantissa = (
+            f"<code>{''.join(bit.description for bit in field.children)}</code>" for field in self._fields
         )
+        return f"Its bits: sign {sign}, exponent {exponent}, mantissa {mantissa}"
 
     @property
     def _code_point(self) -> int:

@@ -137,6 +137,5 @@ def file_against_schemes(result: FileComparison, of: str | None = None, bits: in
     else:
         title = f"Median of {counted((layers.format == of).sum(), 'layer')}"
     by_layer, ranking = _layers_panel(layers, errors, lines, of), _ranking_panel(summary, lines, title)
-    return compose(
-        by_layer.at((0, 0.59)), ranking.at((0.73, 0.985)), height=max(350, 110 + 20 * len(summary))
-    )
+    height = max(350, 110 + 20 * len(summary))
+    return compose(by_layer.at((0, 0.59)), ranking.at((0.73, 0.985)), height=height)

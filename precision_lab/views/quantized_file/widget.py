@@ -127,10 +127,8 @@ class QuantizedFileView(BackgroundView):
         comparison = self.comparison.snapshot()
         self._show_reasons(comparison.not_compared)
         limit = [f"limit={comparison.tensors_done}"] if comparison.waiting else []
-        code = [
-            f"result = lab.studies.compare_quantized({', '.join(self._arguments + limit)})",
-            "print(result)",
-        ]
+        arguments = ", ".join(self._arguments + limit)
+        code = [f"result = lab.studies.compare_quantized({arguments})", "print(result)"]
         label = badge("emulated", torch.device(comparison.device or "cpu"))
         if not self.controls:
             sentence = f"No quantised matrix was found among those compared. {coverage(comparison)}"

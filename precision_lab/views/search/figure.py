@@ -43,10 +43,8 @@ def frontier_panel(search: Search, selected: int | None = None) -> Panel:
     """Returns the plans that `search` measured, as quality against estimated cost. `selected` is ringed."""
     plans, metric, traces = search.points, search.metric, []
     if selected is not None:
-        ring = {"color": TEXT, "width": 2}
-        traces.append(
-            points([plans[search.cost][selected]], [plans[metric][selected]], CLEAR, size=26, line=ring)
-        )
+        x, y = plans[search.cost][selected], plans[metric][selected]
+        traces.append(points([x], [y], CLEAR, size=26, line={"color": TEXT, "width": 2}))
     for family in FAMILIES:
         # The line through the searched plans also passes through the chosen one.
         families = [SEARCHED, CHOSEN] if family == SEARCHED else [family]
@@ -54,11 +52,10 @@ def frontier_panel(search: Search, selected: int | None = None) -> Panel:
         if not members.empty:
             traces.append(_family_trace(search, family, members))
     digits = ".0e" if plans[metric].abs().min() < 1e-4 else "~g"  # longer labels would not fit
-    y = axis(
-        "KL, nats" if metric == "kl" else "change of the loss", type="log", dtick="D2", tickformat=digits
-    )
+    title = "KL, nats" if metric == "kl" else "change of the loss"
+    quality = axis(title, type="log", dtick="D2", tickformat=digits)
     cost = "estimated matmul time" if search.cost == "time" else "the cache's memory"
-    return Panel("Quality against cost, on held-out batches", traces, axis(f"{cost} ÷ bf16"), y)
+    return Panel("Quality against cost, on held-out batches", traces, axis(f"{cost} ÷ bf16"), quality)
 
 
 def unmeasured_at(frontier: Panel, cost: float) -> Panel:

@@ -41,17 +41,12 @@ class SearchView(View):
 
     def build(self) -> list[widgets.Widget]:
         layers = list(self._choice)
-        layer, recipe = (
-            Dropdown("Layer", layers),
-            Buttons("Recipe", list(self._search.recipes), self._choice[layers[0]]),
-        )
+        recipe = Buttons("Recipe", list(self._search.recipes), self._choice[layers[0]])
         self._measure_button = button("Measure", self.measure, primary=True)
         self._discard_button = button("Discard edits", self.discard)
         self.message.tell(HINT)
-        return [
-            self.row_of(self._measure_button, self._discard_button, layer=layer, recipe=recipe),
-            self.message,
-        ]
+        buttons = self._measure_button, self._discard_button
+        return [self.row_of(*buttons, layer=Dropdown("Layer", layers), recipe=recipe), self.message]
 
     def control_changed(self, name: str) -> None:
         """Follows a control or a click. A click's `name` is "point" on the frontier, "cell" in the plan."""

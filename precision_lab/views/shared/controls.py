@@ -11,15 +11,15 @@ _COMPACT = {"layout": {"width": "auto"}, "style": FULL_DESCRIPTION}
 
 
 class _Choice(widgets.DOMWidget):
-    """A choice of one option, at first `value` or else the first. `text_of` gives the label of a value."""
+    """A choice of one option, at first `value` if that is given. `text_of` gives the label of a value."""
 
     def __init__(
-        self, description: str, options: Any, value: Any = None, text_of: Callable[[Any], str] | None = None
+        self, description: str, options: Any, value: Any = ..., text_of: Callable[[Any], str] | None = None
     ) -> None:
         self._text_of = text_of or str
         if text_of:
             options = [(text_of(option), option) for option in options]
-        chosen = {} if value is None else {"value": value}
+        chosen = {} if value is ... else {"value": value}
         super().__init__(description=description, options=options, **chosen, **_COMPACT)
 
     def offer(self, value: Any) -> None:

@@ -74,10 +74,8 @@ def row_notes(notes: Sequence[str], x: float) -> Spec:
     """Returns a trace that writes a note, starting at x, on each row of a `row_axis`."""
     position = {"x": [x] * len(notes), "y": list(range(len(notes))), "textposition": "middle right"}
     text = [f"  {plain_text(note)}" for note in notes]
-    return (
-        trace("scatter", mode="text", text=text, textfont=SMALL | {"color": TEXT}, cliponaxis=False)
-        | position
-    )
+    font = SMALL | {"color": TEXT}
+    return trace("scatter", mode="text", text=text, textfont=font, cliponaxis=False) | position
 
 
 def colorbar(ticks: Ticks | None = None, **settings: Any) -> Spec:

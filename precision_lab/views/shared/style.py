@@ -1,8 +1,8 @@
-"""The colours of every figure, and the text that goes into one."""
+"""The colours of every figure, and names made fit to show."""
 
 from html import escape
 
-from precision_lab.core.common.display import power
+from precision_lab.core.common.display import listed, power
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Each colour has one meaning.
 CLIPPED, FLUSHED, ROUNDED, SUBNORMAL = "#D55E00", "#CC79A7", "#2A85C2", "#8CCBF0"
@@ -31,6 +31,11 @@ def shortened(name: str, longest: int) -> str:
         return name
     end = name[-longest:]
     return f"…{end.partition('.')[2] or end[1:]}"
+
+
+def some_of(names: list[str], most: int) -> str:
+    """Returns the names as a list in prose of at most this many parts, as in "a, b and 3 more"."""
+    return listed(names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"])
 
 
 def power_of_two(exponent: int) -> str:

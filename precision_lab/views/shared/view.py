@@ -72,6 +72,7 @@ class View(BoxWithStill):
     """
 
     gives_code = True
+    silent_controls: tuple[str, ...] = ()  # those whose change alone leaves the figure as it is
 
     def __init__(self) -> None:
         super().__init__()
@@ -130,7 +131,7 @@ class View(BoxWithStill):
             with self.showing_errors():
                 rows = self.build()
                 for name, control in self.controls.items():
-                    if name != "find":  # typing in a search box leaves the figure as it is
+                    if name not in self.silent_controls:
                         control.observe(partial(self._changed, name), "value")
                 self.refresh()
                 # Whatever answers the user stands above the figure, where it is always in sight.

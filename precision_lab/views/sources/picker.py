@@ -74,6 +74,8 @@ class Picker(widgets.HBox):
 class TensorTab(View):
     """A tab of the explorer that works on the tensor of its `picker`."""
 
+    silent_controls = ("find",)
+
     def __init__(self, picker: Picker, control: str = "tensor") -> None:
         super().__init__()
         self.picker, self.controls = picker, {"find": picker.find, control: picker.choice}

@@ -60,9 +60,8 @@ def _heatmap(
     text[cells.row, cells.column] = _hover(cells, as_text)
     fractions = (stops - stops[0]) / (stops[-1] - stops[0])
     scale = [list(pair) for pair in zip(fractions.tolist(), colours, strict=True)]
-    bar = colorbar(
-        dict(zip(stops, ticks.values(), strict=True)), thickness=8, xpad=4, ypad=4, tickfont=TICK_FONT
-    )
+    texts = dict(zip(stops, ticks.values(), strict=True))
+    bar = colorbar(texts, thickness=8, xpad=4, ypad=4, tickfont=TICK_FONT)
     x, y = (maps.edges - 0.5).tolist(), [edge - 0.5 for edge in range(shape[0] + 1)]
     return heatmap(z, (stops[0], stops[-1]), scale, text.tolist(), x=x, y=y, colorbar=bar)
 
@@ -134,11 +133,9 @@ def history_figure(history: pd.DataFrame, log: Log | None = None) -> Spec:
 def layer_panels(history: pd.DataFrame, scalars: pd.DataFrame) -> Spec:
     """Returns a figure of one tensor's amax and scale, and of the run's loss if there is one."""
     x = _step_axis(int(history.index.min()), int(history.index.max()))
-    amaxes, amax_title = [_curve(history.amax, "amax", TEXT)], "amax"
-    scales, scale_title = (
-        [_curve(history.scale, "measured scale", SCALE) | {"mode": "markers"}],
-        "Largest scale",
-    )
+    amaxes = [_curve(history.amax, "amax", TEXT)]
+    scales = [_curve(history.scale, "measured scale", SCALE) | {"mode": "markers"}]
+    amax_title, scale_title = "amax", "Largest scale"
     if "overshoot" in history:
         amaxes.append(_curve(history.clips_above, "clips above", CLIPPED, dash="dot"))
         scales.append(_curve(history.replayed_scale, "replayed scale", SCALE))

@@ -40,10 +40,8 @@ def _largest_in_cells(cells: np.ndarray, sizes: np.ndarray, chosen: np.ndarray, 
     indices = np.flatnonzero(chosen & ~np.isnan(sizes))
     largest, winners = np.full(count, -np.inf, sizes.dtype), np.full(count, -1)
     np.maximum.at(largest, cells[indices], sizes[indices])
-    indices = indices[sizes[indices] == largest[cells[indices]]][
-        ::-1
-    ]  # of equals, the earliest is written last
-    winners[cells[indices]] = indices
+    largest_ones = indices[sizes[indices] == largest[cells[indices]]][::-1]
+    winners[cells[largest_ones]] = largest_ones  # of equals, the earliest is written last
     return winners
 
 

@@ -4,12 +4,13 @@ import math
 
 import pandas as pd
 
-from precision_lab.core.common.display import counted, listed, number, percent
+from precision_lab.core.common.display import counted, number, percent
 from precision_lab.core.ops.casts.delayed import Delayed
 from precision_lab.tools.watch.verdict import Verdict
+from ..shared.style import some_of
 from .numbers import WatchMaps
 
-NAMED_LAYERS = 2
+NAMED = 3  # layers in a sentence
 CHOICES = {
     "bf16_updates_lost": "bf16 weights lose {} of the updates",
     "bf16_variance_updates_lost": "a bf16 second moment loses {} of its own",
@@ -25,11 +26,7 @@ def plan_sentence(verdict: Verdict, recipe: str) -> str:
     if recipe not in verdict.typical_errors:
         return f"Nothing has been measured under {recipe}."
     wide = [layer or "the model" for layer in verdict.wide_layers(recipe)]
-    if not wide:
-        return f"Plan to start from: {recipe}, with no layer in bf16."
-    if len(wide) > NAMED_LAYERS + 1:
-        wide[NAMED_LAYERS:] = [f"{len(wide) - NAMED_LAYERS:,} more"]
-    return f"Plan to start from: {recipe}, with {listed(wide)} in bf16."
+    return f"Plan to start from: {recipe}, with {some_of(wide, NAMED) if wide else 'no layer'} in bf16."
 
 
 def maps_hint(maps: WatchMaps) -> str:

@@ -170,10 +170,8 @@ class WatchView(BackgroundView):
         elif verdict.measured_steps:
             code.append(f"plan = log.verdict.plan({recipe!r})")
         code.append(f"maps = lab.studies.watch_maps(log, {recipe!r}, {tensor!r})")
-        code += [
-            f"lab.figures.watch_maps(maps, {layer!r}).show()",
-            *self._draw_layer(log, recipe, layer, tensor),
-        ]
+        code.append(f"lab.figures.watch_maps(maps, {layer!r}).show()")
+        code += self._draw_layer(log, recipe, layer, tensor)
         set_visible(self._worst_button, worst_path(log.path).is_file())
         return Drawing(run_maps(self._maps, layer), plan_sentence(verdict, recipe), "", code)
 
@@ -233,9 +231,8 @@ class WatchView(BackgroundView):
             name = next((name for name in tensors if name.startswith(chosen)), next(iter(tensors)))
             schemes = worst_schemes(log, self["recipe"], tensors)
             explorer = self._open_tensors(tensors, f"lab.Log({str(log.path)!r}).worst")
-            explorer.tensor.show(
-                name, {kept: Offered.spelled_out(scheme) for kept, scheme in schemes.items()}
-            )
+            casts = {kept: Offered.spelled_out(scheme) for kept, scheme in schemes.items()}
+            explorer.tensor.show(name, casts)
             self.show_below(explorer)
             opening = f"Each opens below as {self['recipe']} cast it then. " if schemes else ""
             self.worst_message.tell(f"{opening}The explorer's own recipes have no delayed scale.")

@@ -1,4 +1,7 @@
-"""What a notebook says and offers once it is a page, on which nobody can run or edit a cell."""
+"""What a notebook says and offers once it is a page, on which nobody can run or edit a cell.
+
+Words that ask for what a page cannot do have a cell of their own, with a tag of `LEFT_OUT`.
+"""
 
 import re
 from typing import Literal
@@ -10,23 +13,7 @@ from .notebooks import START
 
 Kind = Literal["served", "static"]
 
-# A notebook's words, and those that a page has in their place.
-REWORDED = {
-    "and then repair it. No lesson needs a GPU or a network.": "and then choose a repair.",
-    "To begin, open a lesson and choose **Run ▸ Run All Cells**. After a lesson's first cell, the others run "
-    "in any order. Longer code is folded away: click it to read it.": "To begin, open a lesson.",
-    "## Repair it": "## Choose a repair",
-    "## Build a format": "## Choose a format",
-    "then repair it in its cell": "then choose a repair",
-    "to a tensor or a file of yours": "to a language model's tensors",
-    "the auditor on your own code": "the auditor",
-    " Put your own code in its place.": "",
-    "Set `CHECKPOINT` to the path of a file or folder. In a terminal:": "For a file or folder of your own:",
-}
-REWORDED_WHEN_STATIC = {
-    "Flip the last mantissa bit, and then the last exponent bit. Set every exponent bit. Type a number too "
-    "small for fp16.": "Store each number in each format, and watch its bits.",
-}
+LEFT_OUT = {"served": {"notebook-only"}, "static": {"notebook-only", "live-only"}}
 # A progress bar would stay in the finished page.
 _SETUP = "from precision_lab.core.common import progress\n\nprogress.QUIET_SECONDS = float('inf')"
 _STATIC_SETUP = "from precision_lab.workshop import static_widgets\n\nstatic_widgets.replace_live_widgets()"
@@ -38,15 +25,11 @@ def _listing(code: str) -> str:
 
 def _on_a_page(cell: NotebookNode, kind: Kind) -> list[NotebookNode]:
     """Returns the cells that stand for this one on a page."""
-    tags, source = cell.metadata.get("tags", ()), cell.source
-    if "notebook-only" in tags:
+    if LEFT_OUT[kind].intersection(cell.metadata.get("tags", ())):
         return []
     if cell.cell_type == "markdown":
-        rewordings = REWORDED | REWORDED_WHEN_STATIC if kind == "static" else REWORDED
-        for words, replacement in rewordings.items():
-            source = source.replace(words, replacement)
-        return [new_markdown_cell(source)]
-    source = re.sub(r"^# .* Click to read it\.\n", "", source)
+        return [cell]
+    source = re.sub(r"^# .* Click to read it\.\n", "", cell.source)
     source = source.replace("workshop.begin()", "lab.default_device(verbose=True)")
     if call := re.search(r'^workshop\.check\("(\w+)", \w+\)', source, re.MULTILINE):
         starter = _listing(source[: call.start()].strip())
@@ -68,7 +51,7 @@ def _on_a_page(cell: NotebookNode, kind: Kind) -> list[NotebookNode]:
 
 
 def as_page(notebook: NotebookNode, kind: Kind) -> NotebookNode:
-    """Returns the notebook, reworded in place, with a choice of repairs for each exercise.
+    """Returns the notebook, changed in place, with a choice of repairs for each exercise.
 
     Its title is put in its metadata.
     """

@@ -26,12 +26,6 @@ def test_a_page_offers_repairs_and_never_speaks_of_cells(kind):
     assert ("Type a number" in prose) == (kind == "served")
 
 
-def test_every_rewording_is_of_words_that_a_notebook_has():
-    prose = "\n".join(text(notebooks.read(path), "markdown") for path in PATHS)
-    rewordings = page_content.REWORDED | page_content.REWORDED_WHEN_STATIC
-    assert [words for words in rewordings if words not in prose] == []
-
-
 def test_nothing_points_to_a_page_that_is_absent():
     present, prose = {path.stem for path in notebooks.lessons()} | {"explore"}, ""
     for path in notebooks.lessons():

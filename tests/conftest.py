@@ -5,6 +5,7 @@ Plain `pytest` runs the quick tier, which needs no model from the Hub, no Chromi
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -49,6 +50,12 @@ def pytest_configure(config):
     # These are read when transformers is imported, which no test module has done yet.
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["HF_HUB_CACHE"] = empty_cache.name
+
+
+def pytest_unconfigure():
+    """Drops the hooks that tidy up after compiled code. In torch 2.14 they raise while Python shuts down."""
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dynamo.CleanupManager.instance.clear()
 
 
 def pytest_itemcollected(item):

@@ -52,7 +52,7 @@ def pytest_configure(config):
     os.environ["HF_HUB_CACHE"] = empty_cache.name
 
 
-def pytest_unconfigure():
+def pytest_sessionfinish():
     """Drops the hooks that tidy up after compiled code. In torch 2.14 they raise while Python shuts down."""
     if dynamo := sys.modules.get("torch._dynamo.utils"):
         dynamo.CleanupManager.instance.clear()

@@ -64,9 +64,7 @@ class Origins:
         self._known: dict[int, Origin] = {}
         self.ids = self._known.keys()  # of all the tensors that have an origin
         self._references: dict[int, weakref.ref[torch.Tensor]] = {}  # each forgets its tensor as that dies
-        self._foreign_parameters: weakref.WeakValueDictionary[int, torch.Tensor] = (
-            weakref.WeakValueDictionary()
-        )
+        self._foreign_parameters = weakref.WeakValueDictionary[int, torch.Tensor]()
         self.used: set[str] = set()  # the layers whose weights have met an activation
         # Each module's origins, by the name of its parameter.
         self._by_module: dict[str, dict[str, Origin]] = {name: {} for name in layers.modules}
@@ -93,11 +91,9 @@ class Origins:
         """Records the module's tensors as they are now. A tied weight is thus named after its latest user."""
         parameters, origins, known = torch_private.own_parameters(module), self._by_module[name], self._known
         for attribute in origins:
+            origin = origins[attribute]
             # A replica and FSDP keep plain tensors as attributes.
-            x, origin = (
-                parameters[attribute] if attribute in parameters else vars(module).get(attribute),
-                origins[attribute],
-            )
+            x = parameters[attribute] if attribute in parameters else vars(module).get(attribute)
             if x is not None:
                 if (key := id(x)) not in known or known[key] is not origin:
                     self._remember(x, origin)

@@ -270,9 +270,8 @@ class Tracer(TorchFunctionMode):
                 is_plain = x.layout is torch.strided and not x.is_nested and not x.is_meta
             if not is_plain and not _have_values(origin, tensors_in([x])):
                 return None
-        if (kwargs and kwargs.keys() - {"out", *op.parameters}) or not arguments[
-            position
-        ].dtype.is_floating_point:
+        has_other_keywords = kwargs and kwargs.keys() - {"out", *op.parameters}
+        if has_other_keywords or not arguments[position].dtype.is_floating_point:
             return None
         product = op.lower(origin, position, *arguments)
         if product is None or (
@@ -297,11 +296,8 @@ class Tracer(TorchFunctionMode):
             return origin
         if isinstance(weight, nn.Parameter):  # it is another model's
             return None
-        if (
-            name in self._layers.weights
-            or isinstance(module, nn.Linear)
-            or vars(module).get("weight") is weight
-        ):
+        is_own = isinstance(module, nn.Linear) or vars(module).get("weight") is weight
+        if is_own or name in self._layers.weights:
             return Origin.of_matrix(name, weight.numel())
         return Origin.of_matrix(joined(name, "x".join(map(str, weight.shape[-2:]))), weight.numel())
 

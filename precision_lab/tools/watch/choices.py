@@ -2,6 +2,8 @@
 
 They are measured on a sample of each parameter, so that no copy of the model is made. The samples of a
 parameter group are joined on their device, and only their sums are read, at the end of the step.
+The error of a narrow state is that of one update, without what builds up over steps. For weights that are
+16-bit already, the lost updates are those that did not change them.
 """
 
 import math

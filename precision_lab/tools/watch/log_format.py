@@ -8,6 +8,8 @@ A header has `version`, `recipes`, `limits` and `stacks`. A step has `step`, and
 - `casts`: records of `CAST`, in base64. Recipes are numbered in the order of the headers.
 - `scalars`: numbers by name
 - `unseen`: the weights whose products were not measured, and `notes`: what else was not
+
+It takes about 6 bytes for each tensor and step, and 100 bytes for each cast.
 """
 
 import base64

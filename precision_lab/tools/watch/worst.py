@@ -67,7 +67,10 @@ class Worst:
         self._kept, self._is_saved = load_worst(path), True
 
     def excerpt(self, x: torch.Tensor, ends: torch.Tensor | None, share: float) -> Excerpt:
-        """Returns what to offer of x: on a CPU x itself, or else a copy within this share of the room."""
+        """Returns what to offer of x: on a CPU x itself, or else a copy within this share of the room.
+
+        A stack of experts gets one range of rows, so an expert outside that range is not kept.
+        """
         if x.is_cpu:
             return Excerpt(x, 0, x.shape, ends)
         return Excerpt(*_around_amax(x.flatten(0, -2), HELD_BUDGETS * self._budget * share), x.shape, ends)

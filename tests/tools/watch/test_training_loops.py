@@ -108,6 +108,26 @@ def test_a_subclass_is_measured_at_its_product():
     assert amaxes_of_first_step(plain, on_rows) == first_amaxes(w) and w.log.amaxes().notna().all(axis=None)
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x.requires_grad_(), use_reentrant=True)
+
+
+def test_subclasses_in_a_reentrant_checkpoint():
+    def seen(kind):
+        return watched_twin(lambda: kind(Router(32, 32), WithAKernel(32, 32)), on_rows).log.amaxes()
+
+    assert seen(Checkpointed).equals(seen(nn.Sequential))
+
+
+def test_a_reentrant_checkpoint_under_emulate():
+    def step(model, optimizer, number):
+        with lab.emulate(model, "mxfp8"):
+            on_rows(model, optimizer, number)
+
+    assert watched_twin(lambda: Checkpointed(*mlp()), step).table().equals(watched_twin(mlp, step).table())
+
+
 def test_a_shared_weight_and_a_users_hook():
     def make(has_hook=True):
         model = mlp()

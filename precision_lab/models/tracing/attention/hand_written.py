@@ -110,14 +110,10 @@ class _Output(torch.autograd.Function):
     def backward(ctx: Any, do: torch.Tensor) -> Any:
         call, (weights, v, narrow, scale, output) = ctx.call, ctx.saved_tensors
         with call.during_backward():
-            weights, dy = (
-                weights.to(torch.float32, copy=True),
-                call.products.operand(call.output_gradient(do)),
-            )
-            dp, of_twin = (
-                multiplied(grouped_matmul, dy, ProductOperand(v.mT, narrow=narrow, scale=scale)),
-                None,
-            )
+            weights = weights.to(torch.float32, copy=True)
+            dy = call.products.operand(call.output_gradient(do))
+            dp = multiplied(grouped_matmul, dy, ProductOperand(v.mT, narrow=narrow, scale=scale))
+            of_twin = None
             if ctx.needs_input_grad[3]:
                 excess = torch.linalg.vecdot(weights, dp) - torch.linalg.vecdot(output, dy.values)
                 of_twin = (excess / weights.sum(-1)).nan_to_num_(0, 0, 0)[..., None].expand_as(dp)

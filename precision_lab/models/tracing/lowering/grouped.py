@@ -1,4 +1,7 @@
-"""`grouped_mm`: the tokens are sorted by expert, and each expert has one matrix of a stack."""
+"""`grouped_mm`: the tokens are sorted by expert, and each expert has one matrix of a stack.
+
+In wgrad, the blocks start again at each expert's first token.
+"""
 
 from typing import Any
 

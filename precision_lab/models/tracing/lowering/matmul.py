@@ -1,13 +1,45 @@
-"""Lowering an equation, one of whose operands is a weight."""
+"""Lowering `F.linear`, and an equation one of whose operands is a weight."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 
+from precision_lab.core.common import torch_private
 from ..origins import Origin
 from .equation import Equation, arranged, finished, is_regular, without_axis
 from .lowered import Lowered, as_autocast_would, equal_ends, have_one_dtype
+
+
+def lower_linear(origin: Origin, _: int, x: torch.Tensor, weight: torch.Tensor, bias: Any) -> Lowered | None:
+    """Returns `F.linear`, which has the form x·Wᵀ + bias already, with its tokens as rows."""
+    x, weight, bias = as_autocast_would(x, weight, bias)
+    has_one_dtype = x.dtype is weight.dtype and (bias is None or bias.dtype is x.dtype)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or not has_one_dtype:
+        return None
+    matrix, restore, shape = x, None, (*x.shape[:-1], weight.shape[0])
+    if x.ndim != 2:
+        matrix = x.flatten(0, -2) if x.ndim > 2 else x[None]
+        restore = partial(torch_private.unshared_view, size=shape)
+    if bias is None or bias.shape == shape[-1:]:
+        return Lowered(matrix, weight, bias, origin.sites[:1], restore)
+    return Lowered(matrix, weight, None, origin.sites[:1], lambda y: y.view(shape) + bias)
+
+
+def as_linear(name: str, *arguments: Any) -> tuple[Any, Any, Any] | None:
+    """Returns x, the weight and the bias if the call is a linear layer with a transposed weight, or None.
+
+    That is by far the commonest equation, and needs none of the labels.
+    """
+    if name in ("matmul", "mm"):
+        (x, weight), bias = arguments, None
+    elif name == "addmm" and arguments[3:] == (None, None) and arguments[0].shape == arguments[2].shape[1:]:
+        bias, x, weight = arguments[:3]
+    else:
+        return None
+    return (x, weight.mT, bias) if weight.ndim == 2 and (x.ndim == 2 or name == "matmul") else None
 
 
 def lower(origin: Origin, side: int, equation: Equation) -> Lowered | None:

@@ -1,4 +1,7 @@
-"""The torch functions that multiply matrices: how each is counted, and how it is lowered if it can be."""
+"""The torch functions that multiply matrices: how each is counted, and how it is lowered if it can be.
+
+This table is the tracer's whole contract. A function that it lacks is no product, for any tool.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from torch import nn
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import tensors_in
 from ..origins import Origin, Origins
-from . import convolution, equation, grouped, linear, matmul
+from . import convolution, equation, grouped, matmul
 from .equation import Equation
 from .lowered import Lowered
 
@@ -60,26 +63,12 @@ def weight_of(op: ProductOp, arguments: list[Any], origins: Origins) -> tuple[in
     return op.weights[-1] if op.always_has_weight else None, None
 
 
-def _as_linear(name: str, *arguments: Any) -> tuple[Any, Any, Any] | None:
-    """Returns x, the weight and the bias if the call is a linear layer with a transposed weight, or None.
-
-    That is by far the commonest equation, and needs none of the labels.
-    """
-    if name in ("matmul", "mm"):
-        (x, weight), bias = arguments, None
-    elif name == "addmm" and arguments[3:] == (None, None) and arguments[0].shape == arguments[2].shape[1:]:
-        bias, x, weight = arguments[:3]
-    else:
-        return None
-    return (x, weight.mT, bias) if weight.ndim == 2 and (x.ndim == 2 or name == "matmul") else None
-
-
 def _equation(name: str, parameters: str, write: Callable[..., Equation], first: int = 0) -> ProductOp:
     """Returns an op that `write` turns into an equation. `first` is the position of its first operand."""
 
     def lower(origin: Origin, position: int, *arguments: Any) -> Lowered | None:
-        if position == first + 1 and origin.axis is None and (layer := _as_linear(name, *arguments)):
-            return linear.lower(origin, 1, *layer)
+        if position == first + 1 and origin.axis is None and (layer := matmul.as_linear(name, *arguments)):
+            return matmul.lower_linear(origin, 1, *layer)
         return matmul.lower(origin, position - first, write(*arguments))
 
     def flops(_: Any, *arguments: Any) -> int:
@@ -121,7 +110,7 @@ def _bilinear_flops(result: torch.Tensor, _: Any, __: Any, weight: torch.Tensor,
 
 
 def _flops_by_length(result: Any, a: torch.Tensor, *_: Any) -> int:
-    return 2 * tensors_in(result)[0].numel() * a.shape[-1]
+    return 2 * (result if isinstance(result, torch.Tensor) else result[0]).numel() * a.size(-1)
 
 
 def estimated_flops(x: torch.Tensor, weight: torch.Tensor) -> int:
@@ -137,11 +126,10 @@ def estimated_flops(x: torch.Tensor, weight: torch.Tensor) -> int:
 
 
 FUSED_ATTENTION = "scaled_dot_product_attention"
+_LINEAR = "input", "weight", "bias"
 _GROUPED = "input", "mat2", "offs", "bias", "out_dtype"
 _OPS = [
-    ProductOp(
-        "linear", ("input", "weight", "bias"), linear.flops, linear.lower, (1,), always_has_weight=True
-    ),
+    ProductOp("linear", _LINEAR, _flops_by_length, matmul.lower_linear, (1,), always_has_weight=True),
     ProductOp("grouped_mm", _GROUPED, grouped.flops, grouped.lower, (0, 1), always_has_weight=True),
     _equation("matmul", "input other", equation.matmul),
     _equation("rmatmul", "self other", lambda b, a: equation.matmul(a, b).swapped()),

@@ -7,12 +7,11 @@ import torch
 from torch.nn import functional as F
 
 aten = torch.ops.aten
-KERNELS = "flash", "efficient", "cudnn", "overrideable"
+KERNELS = "flash", "efficient", "cudnn"
 FORWARD = {
     "flash": aten._scaled_dot_product_flash_attention.default,
     "efficient": aten._scaled_dot_product_efficient_attention.default,
     "cudnn": aten._scaled_dot_product_cudnn_attention.default,
-    "overrideable": aten._scaled_dot_product_fused_attention_overrideable.default,
 }
 
 
@@ -90,7 +89,7 @@ def _backward(kernel, a):
         torch.zeros_like(k).index_add(1, heads, scaled.mT @ q),
         torch.zeros_like(v).index_add(1, heads, weights.mT @ grad),
     ]
-    if kernel in ("efficient", "overrideable"):
+    if kernel == "efficient":
         grads.append(of_scores.sum_to_size(bias.shape) if a.grad_input_mask[3] else None)
     return tuple(None if x is None else x.to(a.query.dtype) for x in grads)
 
@@ -110,7 +109,7 @@ def attention_kernels():
 def arguments_for(kernel, q, k, v, bias=None, dropout_p=0.0):
     """What `scaled_dot_product_attention` passes on CUDA, up to `is_causal`."""
     wanted = torch.is_grad_enabled() and q.requires_grad
-    middle = {"flash": [], "overrideable": [bias]}.get(kernel, [bias, wanted])
+    middle = [] if kernel == "flash" else [bias, wanted]
     return [q, k, v, *middle, dropout_p]
 
 

@@ -20,7 +20,7 @@ from torch.testing import assert_close
 
 import precision_lab as lab
 from precision_lab.tools.audit.replaying import wide_attention
-from precision_lab.tools.audit.replaying.wide_ops import UNUSED, call_wide
+from precision_lab.tools.audit.replaying.wide_ops import call_wide
 
 aten = torch.ops.aten
 F64 = torch.float64
@@ -36,9 +36,7 @@ def cuda_attention():
 def wide(op, **named):
     """Calls the form with whichever of these arguments the op has."""
     names = [each.name for each in op._schema.arguments]
-    results = call_wide(op, [], {name: named[name] for name in names if name in named}, F64)
-    assert len(results) == len(op._schema.returns)
-    return results
+    return call_wide(op, [], {name: named[name] for name in names if name in named}, F64)
 
 
 def leaves(*shapes, dtype=F64):
@@ -49,11 +47,10 @@ def forward_and_backward(kernel, q, k, v, bias, grad, **named):
     named |= {"query": q, "key": k, "value": v, "attn_bias": bias, "dropout_p": 0.0}
     named |= {"compute_log_sumexp": True, "grad_input_mask": [True] * 3 + [bias is not None]}
     with torch.no_grad():
-        out, total, *scratch = wide(FORWARD[kernel], **named)
+        out, total = wide(FORWARD[kernel], **named)
         named |= {"out": out, "logsumexp": total, "grad_out": grad, "grad_out_": grad}
         grads = wide(backward_of(FORWARD[kernel]), **named)
-    assert all(x is UNUSED for x in scratch)
-    return out, total, [x for x in grads if x is not None]
+    return out, total, grads
 
 
 @each_kernel
@@ -98,34 +95,18 @@ def test_backward_uses_a_logsumexp_over_more_keys():
     assert_close(half[1:], [x[:, :, :3] for x in torch.autograd.grad(out, [k, v], grad)])
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "first", "last"),
-    [
-        ("flash", {"is_causal": True}, -9, 3),
-        ("flash", {"window_size_left": 2, "window_size_right": 1}, 1, 4),
-        ("flash", {"window_size_left": 1, "window_size_right": -1, "is_causal": True}, 2, 3),
-        ("efficient", {"custom_mask_type": 0}, -9, 9),
-        ("efficient", {"custom_mask_type": 1}, -9, 0),
-        ("efficient", {"custom_mask_type": 2}, -9, 3),
-    ],
-)
-def test_the_inner_ops_and_their_masks(name, options, first, last):
-    q, k, v = leaves((2, 4, 3, 8), (2, 7, 3, 8), (2, 7, 3, 8))
-    bias = torch.ones(4, 7).triu(first).tril(last).log()
-    expected = attention(*(x.transpose(1, 2) for x in (q, k, v)), bias).transpose(1, 2)
-    grad = torch.randn_like(expected)
-    named = options | {"query": q, "key": k, "value": v, "compute_log_sumexp": True}
-    with torch.no_grad():
-        out, total, *_ = wide(getattr(aten, f"_{name}_attention_forward").default, **named)
-        named |= {"out": out, "logsumexp": total, "grad_out": grad, "grad_out_": grad}
-        grads = wide(getattr(aten, f"_{name}_attention_backward").default, **named)
-    assert_close([out, *grads[:3]], [expected, *torch.autograd.grad(expected, [q, k, v], grad)])
-
-
 def test_packed_sequences_are_refused():
-    x, ends = torch.randn(6, 2, 8, dtype=F64), torch.tensor([0, 2, 6])
+    x = torch.randn(6, 2, 8, dtype=F64)
     with pytest.raises(NotImplementedError, match="packed"):
-        wide(aten._flash_attention_forward.default, query=x, key=x, value=x, cum_seq_q=ends, cum_seq_k=ends)
+        wide(FORWARD["flash"], query=x, key=x, value=x)
+
+
+def test_a_kernel_without_a_plain_form_is_listed():
+    op = aten._efficient_attention_forward.default
+    x = torch.randn(1, 5, 2, 8).bfloat16()
+    with registered({op: lambda a: (a.query * 2, torch.ones(1), torch.ones(()), torch.ones(()), 5, 5)}):
+        report = lab.audit(lambda: op(x, x, x, None, None, None, None, None, 0.0, 2)[0])
+    assert report.verdict == "inconclusive" and "aten._efficient_attention_forward" in report.reason
 
 
 @each_kernel
@@ -166,7 +147,7 @@ def test_fused_attention_can_be_the_reference(kernel, cuda_attention):
     def own(*tensors, scale=None):
         return attention(*(x.float() for x in tensors), scale=scale).bfloat16()
 
-    shapes = [(2, 2, 9, 8)] * 3 + ([(2, 2, 9, 9)] if kernel in ("efficient", "overrideable") else [])
+    shapes = [(2, 2, 9, 8)] * 3 + ([(2, 2, 9, 9)] if kernel == "efficient" else [])
     tensors = leaves(*shapes, dtype=torch.bfloat16)
     with pytest.raises(RuntimeError, match="does not support float64"):  # so the auditor's own form must run
         sdpa(kernel, *leaves(*shapes))

@@ -1,4 +1,4 @@
-"""Plain forms of norms, recurrent layers, losses and optimiser steps."""
+"""Plain forms of norms, recurrent layers and optimiser steps."""
 
 import copy
 
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import precision_lab as lab
-from precision_lab.tools.audit.replaying.wide_ops import UNUSED, call_wide
+from precision_lab.tools.audit.replaying.wide_ops import call_wide
 
 aten = torch.ops.aten
 F64 = torch.float64
@@ -25,26 +25,18 @@ def wide(op, *args, **kwargs):
     return call_wide(op.default, args, kwargs, F64)
 
 
-@pytest.mark.parametrize("cudnn", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_batch_norms(cudnn, training):
+def test_cudnn_batch_norm(training):
     x, weight, bias, grad = leaves((4, 3, 5), 3, 3, (4, 3, 5))
     before = torch.randn(3, dtype=F64), torch.rand(3, dtype=F64)
     running = [each.clone() for each in before]
     mean, var = (x.mean((0, 2)), x.var((0, 2), correction=0)) if training else before
     expected = (x - mean[:, None]) * ((var + 1e-3).rsqrt() * weight)[:, None] + bias[:, None]
-    if cudnn:
-        out, *saved, reserve = wide(aten.cudnn_batch_norm, x, weight, bias, *running, training, 0.25, 1e-3)
-    else:
-        op = aten._batch_norm_with_update if training else aten._batch_norm_no_update
-        out, *saved, reserve = wide(op, x, weight, bias, *running, 0.25, 1e-3)
-    if cudnn and training:
-        grads = wide(aten.cudnn_batch_norm_backward, x, grad, weight, *running, *saved, 1e-3, reserve)
-    else:
-        settings = training, 1e-3, [True] * 3, reserve
-        grads = wide(aten.batch_norm_backward, grad, x, weight, *running, *saved, *settings)
-    assert reserve is UNUSED
-    assert_close([out, *grads], [expected, *torch.autograd.grad(expected, [x, weight, bias], grad)])
+    out, *saved = wide(aten.cudnn_batch_norm, x, weight, bias, *running, training, 0.25, 1e-3)
+    assert_close(out, expected)
+    if training:
+        grads = wide(aten.cudnn_batch_norm_backward, x, grad, weight, *running, *saved, 1e-3, torch.empty(0))
+        assert_close(grads, torch.autograd.grad(expected, [x, weight, bias], grad))
     assert_close(running[1], before[1].lerp(x.var((0, 2)), 0.25 * training))
 
 
@@ -104,11 +96,11 @@ def test_cudnn_recurrent_layers(mode, kind, options, packed):
     front = x, weights, len(weights) // count, None, hx, cx
     back = mode, 4, layers.proj_size, 2, layers.batch_first, 0.0, True, layers.bidirectional, sizes, None
     results = wide(aten._cudnn_rnn, *front, *back)
-    assert_close([each for each in results if each is not UNUSED], expected)
+    assert_close(results, expected)
 
     incoming = [torch.randn_like(each) for each in expected[:2]]
     *grads, of_weights = wide(
-        aten._cudnn_rnn_backward, *front, None, *incoming, None, *back, UNUSED, [True] * 4
+        aten._cudnn_rnn_backward, *front, None, *incoming, None, *back, None, [True] * 4
     )
     exact = torch.autograd.grad(expected[:2], [x, *states, *weights], incoming)
     assert_close([*grads[: 1 + len(states)], *of_weights], list(exact))
@@ -126,14 +118,6 @@ def test_an_lstm_on_the_cpu_is_followed(options):
     assert not report.unshadowed and not report.findings and 0 < max(report.errors.values()) < 1e-5
     checked = lab.assert_accurate(layers, x, reference=copy.deepcopy(layers))
     assert len(checked) == 4 + len(list(layers.parameters()))
-
-
-def test_cudnn_ctc_loss():
-    (logits,) = leaves((9, 2, 5))
-    problem = torch.tensor([1, 2, 2, 4, 3], dtype=torch.int32), [9, 9], [3, 2]
-    expected = F.ctc_loss(logits.log_softmax(-1), *problem, reduction="none")
-    got = wide(aten._cudnn_ctc_loss, logits.log_softmax(-1), *problem, 0, True, False)
-    assert_close(got, (expected, *torch.autograd.grad(expected.sum(), logits)))
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])

@@ -109,12 +109,17 @@ def written_arguments(function: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def named_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns all of the op's arguments by name, with the defaults of those that were not given."""
+    defaults = {each.name: each.default_value for each in torch_private.schema_of(function).arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def is_random(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Returns whether the op draws numbers that a replay cannot repeat. Dropout's mask is kept for it."""
     if torch.Tag.nondeterministic_seeded not in function.tags or function is _ops.native_dropout.default:
         return False
-    names = [argument.name for argument in torch_private.schema_of(function).arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = named_arguments(function, args, kwargs)
     if function is _ops._cudnn_rnn.default:
         return bool(given["train"] and given["dropout"])
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    return bool(given.get("dropout_p", True))

@@ -14,7 +14,7 @@ from precision_lab.core.ops.casts.cast import cast
 from ..recording import aten
 from ..recording.precision import Precision, of_dtype
 from ..recording.tape import Op, Ref, Storage
-from .wide_ops import UNUSED, call_wide
+from .wide_ops import call_wide, has_plain_form
 
 NOISE_LENGTH = 65_521  # a prime, so that it falls in step with no row
 
@@ -232,11 +232,12 @@ class Replay:
         operands = {id(ref): convert(ref, self.read(ref)) for ref in op.reads}
         args, *values = swap([op.args, *op.kwargs.values()], Ref, lambda ref: operands[id(ref)])
         returned = tensors_in(call(args, dict(zip(op.kwargs, values, strict=True))))
-        outputs = [
-            torch.zeros(ref.shape, dtype=ref.dtype, device=ref.storage.device) if x is UNUSED else x
-            for x, ref in zip(returned, op.outputs, strict=False)
-            if ref
-        ]
+        outputs = [x for x, ref in zip(returned, op.outputs, strict=False) if ref]
+        if len(returned) < len(op.outputs) and has_plain_form(
+            op.function
+        ):  # the rest is its kernel's scratch
+            scratch = filter(None, op.outputs[len(returned) :])
+            outputs += [torch.zeros(ref.shape, dtype=ref.dtype, device=ref.storage.device) for ref in scratch]
         return [*(operands[id(ref)] for ref in op.writes), *outputs]
 
     def as_called(self, op: Op) -> list[torch.Tensor]:

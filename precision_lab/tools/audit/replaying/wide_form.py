@@ -1,6 +1,7 @@
 """What the plain forms of ops have in common.
 
 A form takes its op's arguments by their names in the schema, and returns the results in the schema's order.
+It leaves out those at the end that are only a kernel's scratch: random seeds, reserved space, a debug mask.
 It raises NotImplementedError for a call that it cannot follow, and the replay then lists that op.
 """
 
@@ -10,9 +11,6 @@ from typing import Any
 import torch
 
 Form = Callable[..., Any]
-
-# Stands for a result that is only a kernel's scratch: random seeds, reserved space, a debug mask.
-UNUSED = torch.empty(0)
 
 
 def refuse(**features: Any) -> None:

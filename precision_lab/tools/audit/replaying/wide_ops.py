@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from precision_lab.core.common import torch_private
+from ..recording import aten
 from . import wide_attention, wide_products, wide_recurrent
-from .wide_form import UNUSED, Form, refuse
-
-__all__ = ["NEVER_RUN_NARROW", "UNUSED", "call_wide"]
+from .wide_form import Form
 
 _ops = torch.ops.aten
+_decompositions = cache(torch.export.default_decompositions)
 
 # To replay one of these with its loss, round the results of its plain form. The kernel itself would mislead.
 NEVER_RUN_NARROW = frozenset(
@@ -21,7 +21,6 @@ NEVER_RUN_NARROW = frozenset(
         _ops._cudnn_rnn_backward.default,
         _ops.mkldnn_rnn_layer_backward.default,
         _ops.cudnn_batch_norm_backward.default,
-        _ops.batch_norm_backward.default,
         # These would need their operands cast again, and so take the blame for the quantiser before them.
         _ops._scaled_mm_v2.default,
         _ops._scaled_grouped_mm.default,
@@ -31,30 +30,16 @@ NEVER_RUN_NARROW = frozenset(
 )
 
 
-def _batch_norm(training: bool, **arguments: Any) -> tuple[Tensor, ...]:
-    """Returns the output, the saved mean and inverse deviation, and the kernel's scratch.
-
-    Outside training, the saved statistics are not read, and their shape depends on the kernel.
-    """
-    output, mean, inverse_std = torch.native_batch_norm(training=training, **arguments)
-    return (output, mean, inverse_std, UNUSED) if training else (output, UNUSED, UNUSED, UNUSED)
-
-
 def _cudnn_batch_norm(exponential_average_factor: float, epsilon: float, **others: Any) -> tuple[Tensor, ...]:
-    return _batch_norm(momentum=exponential_average_factor, eps=epsilon, **others)
+    """Returns the output, and in training the saved mean and inverse deviation, which are else scratch."""
+    results = torch.native_batch_norm(momentum=exponential_average_factor, eps=epsilon, **others)
+    return results if others["training"] else results[:1]
 
 
-def _batch_norm_backward(save_var: Any, update: bool, reserve: Any = None, **others: Any) -> Any:
-    if not update:  # CUDA's kernel turns to the running statistics only if the saved ones are empty
-        others["save_mean"] = save_var = others["input"].new_empty(0)
-    return _ops.native_batch_norm_backward(save_invstd=save_var, train=update, **others)
-
-
-def _cudnn_batch_norm_backward(grad_output: Tensor, epsilon: float, **others: Any) -> Any:
-    others.pop("reserveSpace", None)
-    return _batch_norm_backward(
-        grad_out=grad_output, eps=epsilon, update=True, output_mask=[True] * 3, **others
-    )
+def _decomposed(op: Any, **arguments: Any) -> Any:
+    """Returns the op's results from torch's own formula, or from its kernel if this torch has none."""
+    formulas = _decompositions()
+    return formulas[op](**arguments) if op in formulas else op(**arguments)
 
 
 def _rms_norm(input: Tensor, normalized_shape: list[int], weight: Any, eps: float | None) -> Any:
@@ -62,28 +47,6 @@ def _rms_norm(input: Tensor, normalized_shape: list[int], weight: Any, eps: floa
     mean_square = input.square().mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     rstd = (mean_square + (torch.finfo(torch.float32).eps if eps is None else eps)).rsqrt()
     return input * rstd * (1 if weight is None else weight), rstd
-
-
-def _rms_norm_backward(
-    grad_out: Tensor, input: Tensor, normalized_shape: list[int], rstd: Tensor, weight: Any, output_mask: Any
-) -> tuple[Tensor | None, Tensor | None]:
-    normalised, grad = input * rstd, grad_out * (1 if weight is None else weight)
-    along = (grad * normalised).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    return (
-        (grad - normalised * along) * rstd if output_mask[0] else None,
-        (grad_out * normalised).sum_to_size(normalized_shape) if output_mask[1] else None,
-    )
-
-
-def _cudnn_ctc_loss(
-    log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, blank: int, **_: Any
-) -> tuple[Tensor, Tensor]:
-    """Returns the loss and its gradient. cuDNN takes a softmax of its own first."""
-    lengths = [torch.as_tensor(given).tolist() for given in (input_lengths, target_lengths)]
-    operands = log_probs.log_softmax(-1), targets.to(log_probs.device, torch.long), *lengths
-    loss, alpha = _ops._ctc_loss.default(*operands, blank)
-    refuse(impossible_alignments=bool(loss.isinf().any()))
-    return loss, _ops._ctc_loss_backward.default(torch.ones_like(loss), *operands, loss, alpha, blank)
 
 
 def _fused_step(op: Any, **arguments: Any) -> None:
@@ -113,14 +76,9 @@ _FORMS: dict[str, Form] = {
     "_softmax": lambda self, dim, half_to_float: self.softmax(dim),
     "_log_softmax": lambda self, dim, half_to_float: self.log_softmax(dim),
     "cudnn_batch_norm": _cudnn_batch_norm,
-    "cudnn_batch_norm_backward": _cudnn_batch_norm_backward,
-    "_batch_norm_with_update": partial(_batch_norm, training=True),
-    "_batch_norm_no_update": partial(_batch_norm, training=False),
-    "batch_norm_backward": _batch_norm_backward,
+    "cudnn_batch_norm_backward": partial(_decomposed, _ops.cudnn_batch_norm_backward.default),
     "_fused_rms_norm": _rms_norm,
-    "_fused_rms_norm_backward": _rms_norm_backward,
-    "_cudnn_ctc_loss": _cudnn_ctc_loss,
-    "_cudnn_ctc_loss.Tensor": _cudnn_ctc_loss,
+    "_fused_rms_norm_backward": partial(_decomposed, _ops._fused_rms_norm_backward.default),
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     **{
         name + overload: partial(_fused_step, getattr(_ops, name))
@@ -131,41 +89,37 @@ _FORMS: dict[str, Form] = {
 
 
 @cache
-def _form_of(function: Any) -> Form | None:
+def _form_of(operator: Any) -> Form | None:
     """Returns the op's plain form, if it has one. An overload that only adds `out=` shares the form."""
-    parameters = torch_private.schema_of(function).arguments
-    name = function.name().removeprefix("aten::")
+    name = operator.name().removeprefix("aten::")
+    parameters = torch_private.schema_of(operator).arguments
     if [parameter.name for parameter in parameters if parameter.is_out] == ["out"]:
         name = name.removesuffix(".out").removesuffix("_out")
     return _FORMS.get(name)
 
 
+def has_plain_form(function: Any) -> bool:
+    return isinstance(function, torch_private.Operator) and _form_of(function) is not None
+
+
 @cache
-def _takes_dtype(function: Any) -> bool:
-    return any(
-        argument.name == "dtype" and argument.kwarg_only
-        for argument in torch_private.schema_of(function).arguments
-    )
-
-
-def _call_form(form: Form, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    parameters = torch_private.schema_of(function).arguments
-    arguments = {parameter.name: parameter.default_value for parameter in parameters}
-    arguments |= dict(zip(arguments, args, strict=False)) | kwargs
-    if parameters[-1].is_out:
-        return arguments.pop("out").copy_(form(**arguments))
-    return form(**arguments)
+def _takes_dtype(operator: Any) -> bool:
+    parameters = torch_private.schema_of(operator).arguments
+    return any(parameter.name == "dtype" and parameter.kwarg_only for parameter in parameters)
 
 
 def call_wide(function: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype | None) -> Any:
     """Returns an op's results on wide operands. `dtype` is for a real result, and replaces the op's own.
 
-    A result that is only a kernel's scratch is `UNUSED`. Raises NotImplementedError for a call that has no
-    plain form, such as attention with dropout.
+    A plain form leaves out the kernel's scratch, and raises NotImplementedError for a call that it cannot
+    follow, such as attention with dropout.
     """
     is_operator = isinstance(function, torch_private.Operator)
     if is_operator and (form := _form_of(function)):
-        return _call_form(form, function, args, kwargs)
+        arguments = aten.named_arguments(function, args, kwargs)
+        if torch_private.schema_of(function).arguments[-1].is_out:
+            return arguments.pop("out").copy_(form(**arguments))
+        return form(**arguments)
     if dtype is not None:
         args = [dtype if isinstance(arg, torch.dtype) else arg for arg in args]
         if is_operator and _takes_dtype(function):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .wide_form import UNUSED, Form, refuse
+from .wide_form import Form, refuse
 
 _LAYERS: list[Any] = [torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru]  # by cuDNN's `mode`
 _ONEDNN_LSTM = 2
@@ -45,38 +45,33 @@ def _gradients(
 
 
 def _cudnn_layers(
-    input: Tensor,
-    weight: list[Tensor],
-    weight_stride0: int,
-    hx: Tensor,
-    cx: Tensor | None,
-    mode: int,
-    num_layers: int,
-    batch_first: bool,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_sizes: list[int],
-    **_: Any,
+    input: Tensor, weight: list[Tensor], hx: Tensor, cx: Tensor | None, mode: int, train: bool, **given: Any
 ) -> tuple[RecurrentKernel, list[Tensor]]:
     """Returns the layers that cuDNN's arguments describe, and the operands to call them with."""
-    refuse(dropout=train and dropout and num_layers > 1)
+    refuse(dropout=train and given["dropout"] and given["num_layers"] > 1)
     states = [hx] if cx is None else [hx, cx]
-    has_biases = weight_stride0 >= 4  # a layer has two matrices, or three with a projection
+    has_biases = given["weight_stride0"] >= 4  # a layer has two matrices, or three with a projection
 
     def layers(x: Tensor, *rest: Tensor) -> list[Tensor]:
         state = rest[0] if cx is None else rest[:2]
-        settings = state, rest[len(states) :], has_biases, num_layers, 0.0, train, bidirectional
-        if batch_sizes:
+        settings = (
+            state,
+            rest[len(states) :],
+            has_biases,
+            given["num_layers"],
+            0.0,
+            train,
+            given["bidirectional"],
+        )
+        if batch_sizes := given["batch_sizes"]:
             return _LAYERS[mode](x, torch.tensor(batch_sizes, device="cpu"), *settings)
-        return _LAYERS[mode](x, *settings, batch_first)
+        return _LAYERS[mode](x, *settings, given["batch_first"])
 
     return layers, [input, *states, *weight]
 
 
-def _cudnn_rnn(**arguments: Any) -> tuple[Tensor, ...]:
-    output, hy, *cy = _run(*_cudnn_layers(**arguments))
-    return output, hy, cy[0] if cy else UNUSED, UNUSED, UNUSED
+def _cudnn_rnn(**arguments: Any) -> list[Tensor]:
+    return _run(*_cudnn_layers(**arguments))
 
 
 def _cudnn_rnn_backward(
@@ -105,9 +100,9 @@ def _onednn_layer(
     return layer
 
 
-def _onednn_rnn(input: Tensor, hx_: Tensor, cx_: Tensor, **others: Any) -> tuple[Tensor, ...]:
+def _onednn_rnn(input: Tensor, hx_: Tensor, cx_: Tensor, **others: Any) -> list[Tensor]:
     weights = [others[f"weight{number}"] for number in range(4)]
-    return *_run(_onednn_layer(**others), [input, hx_, cx_, *weights]), UNUSED
+    return _run(_onednn_layer(**others), [input, hx_, cx_, *weights])
 
 
 def _onednn_rnn_backward(input: Tensor, hx_: Tensor, cx_tmp: Tensor, **others: Any) -> tuple[Tensor, ...]:

@@ -13,14 +13,13 @@ from precision_lab.core.common.trees import leaves, map_tensors
 from precision_lab.core.formats import FP32, FormatLike, get_format
 from .judging.error_measures import distance, error_text
 from .recording import aten
+from .recording.call import recording
 from .recording.precision import of_format
-from .recording.recorder import Recorder, recording
-from .recording.results import undisturbed
+from .recording.recorder import Recorder
 from .recording.tape import Ref
-from .recording.tensors import plain
-from .replaying.format_steps import mark_quantisers
-from .replaying.replay import Loss, Replay, ReplaySettings, last_uses, perturbed
-from .replaying.sites import assign_precisions
+from .recording.tensors import numbers
+from .replaying.replay import Loss, Replay, perturbed, undisturbed
+from .replaying.sites import prepare
 
 ROUNDINGS = 3  # a careful kernel may lose as much as this many roundings to its format
 
@@ -84,10 +83,6 @@ def _copied(x: torch.Tensor, _: Any) -> torch.Tensor:
     return copy.requires_grad_(x.requires_grad)
 
 
-def _numbers(x: torch.Tensor) -> np.ndarray:
-    return plain(x.detach()).to("cpu", torch.float64, copy=True).flatten().numpy()
-
-
 def _error(got: np.ndarray, exact: np.ndarray) -> float:
     """Returns the relative error, which is infinite unless NaN and infinity are where they should be."""
     finite = np.isfinite(exact)
@@ -103,24 +98,17 @@ def _replay_three_ways(recorder: Recorder, results: Iterable[Ref]) -> list[Repla
     The first is the float64 shadow. The second moves each input by float32's epsilon, and the third rounds
     wherever the call rounded to float32.
     """
-    ops = recorder.ops
-    assign_precisions(ops)
-    mark_quantisers(ops, recorder.unshadowed)
-    float32 = ReplaySettings({op: Loss.ALL for op in ops if op.precision == of_format(FP32)}, quick=True)
-    for op in float32.losses:
+    ops, kept = recorder.ops, {ref.storage for ref in results}
+    prepare(ops, recorder.unshadowed)
+    float32 = {op: Loss.ALL for op in ops if op.precision == of_format(FP32)}
+    for op in float32:
         op.rounds_inside = op.base in aten.ACCUMULATORS | {"sum", "mean"}
-    kept = {ref.storage for ref in results}
-    dying = {
-        op: [storage for storage in storages if storage not in kept]
-        for op, storages in last_uses(ops).items()
-    }
     floats = [storage for storage in recorder.storages if storage.dtype.is_floating_point]
-    nudges = {
-        storage: partial(perturbed, roundoff=FP32.eps, seed=seed) for seed, storage in enumerate(floats)
-    }
+    nudges = {storage: partial(perturbed, roundoff=FP32.eps, seed=i) for i, storage in enumerate(floats)}
     replays = [
-        Replay(ops, dying, settings)
-        for settings in (ReplaySettings(), ReplaySettings(inputs=nudges), float32)
+        Replay(ops, kept=kept),
+        Replay(ops, inputs=nudges, kept=kept),
+        Replay(ops, float32, quick=True, kept=kept),
     ]
     for replay in replays:
         list(replay.run())
@@ -150,7 +138,7 @@ def _tolerance(
     """Returns the error allowed for one result: a few times the largest error that no kernel can avoid."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
-    stored = _numbers(torch.from_numpy(exact).to(dtype)) if dtype.is_floating_point else exact
+    stored = numbers(torch.from_numpy(exact).to(dtype)) if dtype.is_floating_point else exact
     float32_sum = FP32.eps * math.sqrt(longest_axis) / 2
     unavoidable = [eps / 2, float32_sum, _error(nudged, exact), min(_error(stored, exact), 0.1)]
     if eps > FP32.eps:  # a narrow kernel may work in float32, within reason
@@ -212,11 +200,11 @@ def assert_accurate(
         longest_axis = max((max(x.shape, default=1) for x in given), default=1)
         results = []
         for name, x in got.items():
-            exact, nudged, in_float32 = (_numbers(replay.read(refs[name])) for replay in replays)
+            exact, nudged, in_float32 = (numbers(replay.read(refs[name])) for replay in replays)
             tolerance = _tolerance(x.dtype, eps, longest_axis, exact, nudged, in_float32)
             # A function that is its own reference repeats its NaN in float64, which must not excuse it.
             makes_nan = not reference and np.isnan(exact).any() and not any(x.isnan().any() for x in given)
-            results.append(Accuracy(name, math.inf if makes_nan else _error(_numbers(x), exact), tolerance))
+            results.append(Accuracy(name, math.inf if makes_nan else _error(numbers(x), exact), tolerance))
     if any(result.error > result.tolerance for result in results):
         raise AssertionError(_failure_message(results))
     return results

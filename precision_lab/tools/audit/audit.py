@@ -13,11 +13,12 @@ from .judging.blame import find_faults
 from .judging.experiments import Experiments
 from .judging.outcomes import find_outcomes
 from .judging.verdict import judge
-from .recording.recorder import Originals, Recorder, recording
-from .recording.results import results_of, undisturbed
+from .recording.call import recording, results_of
+from .recording.recorder import Originals, Recorder
 from .recording.source_locations import SourceLocation
-from .replaying.format_steps import mark_quantisers, mark_stochastic_rounding
-from .replaying.sites import assign_precisions
+from .replaying.format_steps import mark_stochastic_rounding
+from .replaying.replay import undisturbed
+from .replaying.sites import prepare
 from .reporting.dtype_mismatch import dtype_mismatch
 from .reporting.findings import findings_of
 from .reporting.input_faults import rounded_before_the_call, zero_scales
@@ -108,8 +109,7 @@ def audit(
     with undisturbed():
         ops, unshadowed = recorder.ops, recorder.unshadowed
         results = [] if findings else results_of(recorder, result)
-        assign_precisions(ops)
-        mark_quantisers(ops, unshadowed)
+        prepare(ops, unshadowed)
         mark_stochastic_rounding(ops)
         experiments = Experiments(ops, find_outcomes(results, ops, tolerance))
         unshadowed.update((op.full_name, op.location.source) for op in experiments.not_wide)

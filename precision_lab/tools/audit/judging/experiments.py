@@ -11,14 +11,14 @@ from precision_lab.core.common.memory import require_memory
 from precision_lab.core.common.progress import Progress
 from ..recording import aten
 from ..recording.tape import Op, Ref, Storage, choices
-from ..recording.tensors import is_level, plain, sample
-from ..replaying.replay import REFUSALS, Loss, Replay, ReplaySettings, last_uses, unrounded
+from ..recording.tensors import is_level, sample
+from ..replaying.replay import REFUSALS, Loss, Replay, unrounded
 from ..replaying.sites import Site, find_sites
 from ..replaying.trace import Trace, sample_error
 from ..replaying.wide_ops import NEVER_RUN_NARROW
 from ..thresholds import GROSS, MAGNIFIES, ROUNDS_ONCE
-from .outcomes import Outcome, OutcomeTensor, Values, collapsed, meaningful, noise_gradients, singled_out
-from .residuals import is_residual
+from .near_zero import meaningful, noise_gradients
+from .outcomes import Outcome, OutcomeTensor, Values, collapsed, singled_out
 
 Errors = dict[Outcome, float]
 Watcher = Callable[[Replay, Op], None]
@@ -42,7 +42,7 @@ class Experiments:
         self.too_large: set[Op] = set()  # the ops whose exact results are beyond their range
         self._exact_samples: dict[Op, list[torch.Tensor]] = {}
         self._without_signal: set[Op] = set()
-        self._dying, self._quick = last_uses(ops), False
+        self._quick = False
         self._measured: dict[object, Errors] = {}
         self._traces: dict[frozenset[Site], Trace] = {}
         self._shares: dict[Outcome, dict[Op, float]] = {}
@@ -54,7 +54,7 @@ class Experiments:
         self._kernel_errors = dict.fromkeys(sites, 0.0)  # the error that each site's kernel was seen to make
         self._kernels_tried = dict.fromkeys(sites, 0)
         require_memory("The float64 shadow of this call", self._peak_bytes())
-        shadow = Replay(ops, self._dying, ReplaySettings())
+        shadow = Replay(ops)
         values, starts = self._collect(shadow, self._compare_with_the_call, choosing=True)
         self.not_wide = shadow.not_wide
         self.sites = [s for s in sites if not s.precision.wraps or not self.too_large.isdisjoint(s.ops)]
@@ -63,16 +63,12 @@ class Experiments:
         self._set_aside(noise_gradients(actual, values))
         # An optimiser that takes signs moves on float64's noise too, so the shadow runs again without it.
         if any(op.noise and op.users for op in ops):
-            values, _ = self._collect(Replay(ops, self._dying, ReplaySettings()), None)
+            values, _ = self._collect(Replay(ops))
         self.outcomes = [
             each for outcome in self.outcomes for each in singled_out(outcome, actual, values, self.is_cheap)
         ]
         self.actual_values = self._joined(actual)
-        self.outcomes = [
-            outcome
-            for outcome in meaningful(self.actual_values, self.trace)
-            if not is_residual(outcome, self.trace, self._exact_samples)
-        ]
+        self.outcomes = meaningful(self.actual_values, self.trace, self._exact_samples)
         self.outcomes += collapsed(self.outcomes, actual, values, self._without_signal)
         self.actual_values |= self._joined(actual)
         self.actual_errors = {
@@ -97,7 +93,9 @@ class Experiments:
         if op.precision is None:
             return
         if op.precision.has_short_range or math.isinf(self.trace.after[op]):
-            self._check_range(shadow, op)
+            filled = [ref for ref in op.targets if ref.shape.numel() and ref.dtype != torch.bool]
+            if not all(op.precision.holds(shadow.read(r)) for r in filled if r.is_real or op.precision.wraps):
+                self.too_large.add(op)
         site, roundoff = self.site_of[op], op.precision.roundoff
         if op.only_rounds or op.exact_form or op.precision.wraps or (op.rounds_inside and op.writes):
             return
@@ -119,14 +117,6 @@ class Experiments:
         reduces = op.reads and 1 < op.targets[0].shape.numel() < op.reads[0].shape.numel()
         may_level = bool(reduces) or op.base == "div"
         return may_level and is_level(exact) and not is_level(sample(shadow.read(op.reads[0])))
-
-    def _check_range(self, shadow: Replay, op: Op) -> None:
-        assert op.precision
-        for ref in op.targets:
-            if ref.shape.numel() and ref.dtype != torch.bool and (ref.is_real or op.precision.wraps):
-                low, high = map(float, plain(shadow.read(ref)).aminmax())
-                if not op.precision.lowest - 1 < low <= high < op.precision.highest + 1:
-                    self.too_large.add(op)
 
     def _try_the_kernel(self, shadow: Replay, op: Op, site: Site) -> None:
         """Measures the real kernel against wide arithmetic, on the same rounded operands."""
@@ -156,10 +146,9 @@ class Experiments:
                 continue
             targets = tuple(i for i, ref in enumerate(writer.targets) if ref.storage is part.ref.storage)
             for op in self.ops:
-                is_repeat = (op.name, op.location) == (writer.name, writer.location) and len(
-                    op.targets
-                ) > max(targets)
-                if is_repeat and op.targets[targets[0]].shape == part.ref.shape:
+                is_repeat = (op.name, op.location) == (writer.name, writer.location)
+                shapes = [ref.shape for ref in op.targets] if is_repeat else []
+                if len(shapes) > max(targets) and shapes[targets[0]] == part.ref.shape:
                     op.noise = targets
         owners = {part.owner for part in noise}
         for outcome in self.outcomes:
@@ -175,13 +164,13 @@ class Experiments:
             held |= new
             size += sum(storage.numel for storage in new)
             peak = max(peak, size)
-            size -= sum(storage.numel for storage in self._dying.get(op, ()) if storage in held)
+            size -= sum(storage.numel for storage in op.frees if storage in held)
         return 8 * peak
 
     # Replays
 
     def _collect(
-        self, replay: Replay, after: Watcher | None, before: Watcher | None = None, choosing: bool = False
+        self, replay: Replay, watch: Watcher | None = None, choosing: bool = False
     ) -> tuple[Values, Values]:
         """Returns the judged values of each outcome tensor in this replay, and where running values start.
 
@@ -196,17 +185,15 @@ class Experiments:
         values: Values = {}
         starts: Values = {}
 
-        def prepare(op: Op) -> None:
+        def note_starts(op: Op) -> None:
             for part, start in starting.get(op, ()):
                 if choosing:
                     part.choose_positions(part.actual)
                 starts[part] = part.values(replay.read(start))
-            if before:
-                before(replay, op)
 
-        for op in replay.run(prepare):
-            if after:
-                after(replay, op)
+        for op in replay.run(note_starts):
+            if watch:
+                watch(replay, op)
             for part in ending.get(op, ()):
                 x = replay.read(part.ref)
                 if choosing:
@@ -217,27 +204,23 @@ class Experiments:
     def _joined(self, values: Values) -> dict[Outcome, np.ndarray]:
         return {o: np.concatenate([values[part] for part in o.parts]) for o in self.outcomes}
 
-    def run(
-        self, settings: ReplaySettings, after: Watcher | None = None, before: Watcher | None = None
-    ) -> Errors:
-        """Returns each outcome's error in a new replay. The watchers are called around every op."""
+    def run(self, replay: Replay, watch: Watcher | None = None) -> Errors:
+        """Returns each outcome's error in a new replay. `watch` is called after every op."""
         self._replays += 1
         self.progress(self._replays)
-        settings.quick = self._quick
-        values, _ = self._collect(Replay(self.ops, self._dying, settings), after, before)
+        replay.quick = self._quick
+        values, _ = self._collect(replay, watch)
         return {outcome: outcome.error(got) for outcome, got in self._joined(values).items()}
 
-    def watch_shadow(self, until: Op, after: Watcher, before: Watcher) -> None:
-        """Runs the shadow again as far as one op, and calls the watchers around every op."""
-        replay = Replay(self.ops[: until.index + 1], self._dying, ReplaySettings(quick=self._quick))
-        for op in replay.run(lambda op: before(replay, op)):
-            after(replay, op)
+    def shadow_up_to(self, last: Op) -> Replay:
+        """Returns a new shadow, for the caller to run and read, that ends with this op."""
+        return Replay(self.ops[: last.index + 1], quick=self._quick)
 
     def rounding_at(self, ops: Iterable[Op], loss: Loss = Loss.ALL) -> Errors:
         """Returns the errors when these ops have this loss, and the others lose nothing."""
         key = frozenset(ops), loss
         if key not in self._measured:
-            self._measured[key] = self.run(ReplaySettings(dict.fromkeys(key[0], loss)))
+            self._measured[key] = self.run(Replay(self.ops, dict.fromkeys(key[0], loss)))
         return self._measured[key]
 
     def only(self, sites: Iterable[Site], loss: Loss = Loss.ALL) -> Errors:
@@ -256,7 +239,7 @@ class Experiments:
                     trace.add(op, _samples(replay, op), self._exact_samples[op])
 
             losses = _losses(sites, Loss.ALL)
-            self._measured[frozenset(losses), Loss.ALL] = self.run(ReplaySettings(losses), watch)
+            self._measured[frozenset(losses), Loss.ALL] = self.run(Replay(self.ops, losses), watch)
         return self._traces[key]
 
     def without(self, sites: Collection[Site], in_float32: bool = False) -> Errors:
@@ -264,7 +247,7 @@ class Experiments:
         others = [site for site in self.sites if site not in sites]
         if not in_float32:
             return self.only(others)
-        return self.run(ReplaySettings(_losses(others, Loss.ALL) | _losses(sites, Loss.FLOAT32)))
+        return self.run(Replay(self.ops, _losses(others, Loss.ALL) | _losses(sites, Loss.FLOAT32)))
 
     def ordinary(self, roundoff: float, wide: Collection[Site] = (), draw: int = 0) -> Errors:
         """Returns the errors of ordinary rounding, in which each rounding is a random change of its size.
@@ -294,7 +277,7 @@ class Experiments:
             if roundoff:
                 for i, storage in enumerate(storages):
                     inputs[storage] = partial(unrounded, roundoff=roundoff, seed=seed + i)
-            self._measured[key] = self.run(ReplaySettings(losses, inputs, seed=seed))
+            self._measured[key] = self.run(Replay(self.ops, losses, inputs, seed))
         return self._measured[key]
 
     def shares(self, outcome: Outcome) -> dict[Op, float]:

@@ -10,9 +10,8 @@ import torch
 from precision_lab.core.common.display import number
 from .. import thresholds
 from ..recording.source_locations import layer_pattern
-from ..recording.tape import Op, Ref, Result, Storage, producer, reach, upstream
-from ..recording.tensors import is_level, plain, sample_positions
-from ..replaying.trace import Trace
+from ..recording.tape import Op, Ref, Result, Storage, producer
+from ..recording.tensors import is_level, numbers, plain, sample_positions
 from .error_measures import (
     distance,
     error_text,
@@ -81,8 +80,7 @@ class OutcomeTensor:
 
     def values(self, x: torch.Tensor) -> np.ndarray:
         """Returns the judged entries of x, in float64."""
-        x = plain(x).flatten() if self.positions is None else plain(x).take(self.positions)
-        return x.to("cpu", torch.float64, copy=True).numpy()
+        return numbers(x if self.positions is None else plain(x).take(self.positions))
 
 
 Values = dict[OutcomeTensor, np.ndarray]  # the judged entries of each tensor
@@ -269,51 +267,3 @@ def collapsed(outcomes: list[Outcome], actual: Values, exact: Values, no_signal:
             if is_near and variation.error(actual[part]) >= thresholds.NOTICEABLE_FOR["variation"]:
                 variations.append(variation)
     return variations
-
-
-def noise_gradients(actual: Values, exact: Values) -> list[OutcomeTensor]:
-    """Returns the gradients that are zero but for rounding, as that of a bias before a norm is."""
-    sizes = {part: abs(values).max() for part, values in actual.items() if part.owner}
-    largest = max((abs(exact[part]).max() for part in sizes), default=0)
-    return [
-        part
-        for part, size in sizes.items()
-        if abs(exact[part]).max() < thresholds.RESIDUE_OF_STATE * size and size < largest
-    ]
-
-
-def meaningful(actual: dict[Outcome, np.ndarray], trace: Trace) -> list[Outcome]:
-    """Returns the outcomes, without those that are zero in exact arithmetic, as a key bias's gradient is.
-
-    It also sets the floor that gradients are measured against.
-    """
-    sizes = {outcome: outcome.rms(outcome.exact) for outcome in actual}
-    gradients = [outcome for outcome in actual if outcome.role == "gradient"]
-    if gradients:
-        counts = np.array([outcome.weights.sum() for outcome in gradients])
-        overall = weighted_rms(np.array([sizes[outcome] for outcome in gradients]), counts / counts.sum())
-        for outcome in gradients:
-            outcome.floor = thresholds.SMALL_GRADIENT * overall
-    weight_updates = [o for o in actual if o.role == "update" and o.parts[0].ref.storage.role == "parameter"]
-    largest_step = max((sizes[outcome] for outcome in weight_updates), default=0)
-
-    def is_noise(outcome: Outcome) -> bool:
-        if not outcome.parts[0].ref.is_real or outcome.in_nats or not np.isfinite(actual[outcome]).all():
-            return False
-        if outcome.role == "update":
-            negligible = thresholds.SMALL_CHANGE * largest_step if outcome in weight_updates else 0
-            return sizes[outcome] < max(1e-12, negligible)
-        if outcome.role in ("gradient", "state"):
-            return sizes[outcome] < thresholds.RESIDUE_OF_STATE * outcome.rms(actual[outcome])
-        # What lies behind the terms of the last subtraction says nothing about their size.
-        near = reach(
-            outcome.writers, lambda op: () if op.base == "sub" else op.parents(), thresholds.NEARBY - 1
-        )
-        operand_size = max(trace.size[op] for op in upstream(near, 1))
-        residue = outcome.rms(actual[outcome])
-        return (
-            sizes[outcome] < thresholds.RESIDUE * residue
-            and residue < thresholds.LARGEST_CLEAN * operand_size
-        )
-
-    return [outcome for outcome in actual if not is_noise(outcome)]

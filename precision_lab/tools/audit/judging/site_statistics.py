@@ -8,10 +8,9 @@ import torch
 
 from ..recording import aten
 from ..recording.precision import Precision
-from ..recording.tape import Op, as_number
-from ..recording.tensors import plain, sample_positions
+from ..recording.tape import Op
+from ..recording.tensors import numbers, plain, sample
 from ..replaying.format_steps import bounds_of
-from ..replaying.replay import Replay
 from ..replaying.sites import Site
 from .error_measures import evenly_spaced
 from .experiments import Experiments
@@ -39,13 +38,7 @@ class SiteStatistics:
 
 
 def _values(x: torch.Tensor) -> np.ndarray:
-    x = plain(x)
-    x = (
-        x.flatten()
-        if x.numel() <= MEASURED_VALUES
-        else x.take(sample_positions(x.numel(), MEASURED_VALUES, x.device))
-    )
-    return x.to("cpu", torch.float64, copy=True).numpy()
+    return numbers(sample(x, MEASURED_VALUES))
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
@@ -80,20 +73,20 @@ def measure_site(experiments: Experiments, site: Site, outcome: Outcome) -> Site
     ops = {*site.some(most), *overflowing[:most]}
     updates = {_update_behind(op) for op in ops}
     operands: dict[Op, list[np.ndarray]] = {}
+    replay = experiments.shadow_up_to(site.ops[-1])
 
-    def before(replay: Replay, op: Op) -> None:
+    def note_operands(op: Op) -> None:
         if op in updates:
             shape = targets.get(op, op.targets[0]).shape
             tensors = [replay.read(ref) for ref in op.operands if ref.is_real]
             operands[op] = [_values(x.expand(shape)) for x in tensors if _broadcasts(x.shape, shape)]
             operands[op] += [np.array(float(arg)) for arg in op.args[1:2] if isinstance(arg, int | float)]
 
-    def after(replay: Replay, op: Op) -> None:
-        terms = operands.pop(op, None)
-        if terms:
+    for op in replay.run(note_operands):
+        if terms := operands.pop(op, None):
             _tally_addends(statistics, _values(replay.read(targets.get(op, op.targets[0]))), terms, precision)
         if op not in ops:
-            return
+            continue
         # Type promotion rounds an integer operand to the float's dtype before the arithmetic.
         promotes = not precision.wraps and aten.promotes(op.function, op.base)
         integers = [ref for ref in op.reads if promotes and not ref.is_real and ref.dtype.itemsize > 1]
@@ -102,8 +95,6 @@ def measure_site(experiments: Experiments, site: Site, outcome: Outcome) -> Site
                 x = replay.read(ref)
                 _tally_range(statistics, x, op, precision)
                 _tally_distinct(statistics, x, precision)
-
-    experiments.watch_shadow(site.ops[-1], after, before)
     return statistics
 
 
@@ -138,7 +129,7 @@ def _tally_range(statistics: SiteStatistics, x: torch.Tensor, op: Op, precision:
     values = values[values.isfinite() & (values != 0)]
     size, lowest, highest = values.abs(), precision.lowest, precision.highest
     if op.only_rounds and op.base in aten.CLAMPS:
-        low, high = map(as_number, bounds_of(op))
+        low, high = bounds_of(op)
         lowest = lowest if low is None else low
         highest = highest if high is None else high
     large, small = size[(values < lowest) | (values > highest)], size[size < precision.smallest / 2]

@@ -8,6 +8,7 @@ import torch
 
 from precision_lab.core.common.display import dtype_name
 from precision_lab.core.formats import Format, get_format
+from .tensors import plain
 
 
 class Precision(NamedTuple):
@@ -34,6 +35,11 @@ class Precision(NamedTuple):
     def has_short_range(self) -> bool:
         """Whether it ends far below float32's largest value, as fp16 does and bf16 does not."""
         return self.highest < 1e30
+
+    def holds(self, x: torch.Tensor) -> bool:
+        """Returns whether all of x is within the range."""
+        low, high = map(float, plain(x).aminmax())
+        return self.lowest - 1 < low <= high < self.highest + 1
 
 
 def of_format(format: Format) -> Precision:

@@ -2,16 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_lab.core.common import torch_private
-from precision_lab.core.common.torch_private import storage_address as address
 from precision_lab.core.common.trees import swap, tensors_in
 from precision_lab.core.formats import Format
 from . import aten
@@ -19,7 +16,7 @@ from .precision import of_dtype, of_format
 from .source_locations import SourceLocation, SourceLocator
 from .special_ops import as_rounding, narrowed_to, with_the_same_signs
 from .tape import Op, Ref, Result, Storage, choices, history_of
-from .tensors import is_dense, plain, sample
+from .tensors import is_dense, sample
 
 Originals = Mapping[Any, torch.Tensor]  # by the name of a module's tensor, or by the tensor itself
 
@@ -31,6 +28,15 @@ class Failure(NamedTuple):
     name: str
     operands: list[torch.Tensor]
     location: SourceLocation
+
+
+@dataclass
+class _Memory:
+    """What is known of one block of torch's memory."""
+
+    views: dict[torch.dtype, Storage] = field(default_factory=dict)  # by the dtype that it is seen as
+    uninitialised: bool = False  # torch gave it no values, so any that it has came from outside
+    exported: torch.Tensor | None = None  # its bytes when last seen, once NumPy can write to it
 
 
 def _flat(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -57,12 +63,7 @@ def _fits(x: torch.Tensor, dtype: torch.dtype) -> bool:
     precision = of_dtype(dtype)
     if not (precision and (precision.quantises or precision.wraps) and x.numel()) or x.is_complex():
         return False
-    low, high = map(float, plain(x).aminmax())
-    return precision.lowest - 1 < low <= high < precision.highest + 1
-
-
-def _identity(x: torch.Tensor) -> torch.Tensor:
-    return x
+    return precision.holds(x)
 
 
 class Recorder(torch_private.DispatchMode):
@@ -78,35 +79,28 @@ class Recorder(torch_private.DispatchMode):
         self.originals, self.originals_used = originals, 0
         self.assigned_number: float | None = None  # while `x[index] = number` runs
         self.failure: Failure | None = None
-        self._by_address = {address(key): key for key in originals if isinstance(key, torch.Tensor)}
-        self._known: dict[
-            int, dict[torch.dtype, Storage]
-        ] = {}  # by address, and then by the dtype of the view
-        self._alive: dict[int, StorageWeakRef] = {}  # these stop an address from being used again
-        self._uninitialised: set[int] = set()
+        self._narrowed = {x.untyped_storage(): x for x in originals if isinstance(x, torch.Tensor)}
+        self._memories = WeakIdKeyDictionary()  # by torch's storage
         self._leaves: dict[int, torch.Tensor] = {}
-        self._exported: dict[int, torch.Tensor] = {}  # the bytes of memory that NumPy can now write to
         self._exported_to = ""  # "NumPy" or "Python numbers", once computed values have been handed to either
         self._bits_of: dict[Storage, Ref] = {}  # for integers that are a float's bits
         self._bits_listed_at: dict[Storage, str] = {}  # as unshadowed, until they turn out to be a rounding
         self._results_in: dict[Storage, list[Result]] = {}  # to be copied before that storage is written to
 
+    def _memory(self, x: torch.Tensor) -> _Memory:
+        return self._memories.get(key := x.untyped_storage()) or self._memories.setdefault(key, _Memory())
+
     def ref(self, x: torch.Tensor, made: bool = False) -> Ref:
         """Returns the tape's view of x. `made` says that the op being recorded has just made x."""
-        key, dtype = address(x), x.dtype.to_real()
+        memory, dtype = self._memory(x), x.dtype.to_real()
         numel = x.untyped_storage().nbytes() // dtype.itemsize
-        if key in self._exported:
-            current_bytes = _flat(x, torch.uint8)
-            if not torch.equal(self._exported[key], current_bytes):  # NumPy has written to it
-                self._exported[key], self._known[key] = current_bytes.clone(), {}
-                self._uninitialised.add(key)
-        views = self._known.setdefault(key, {})
-        storage = views.get(dtype)
+        if memory.exported is not None and not torch.equal(memory.exported, _flat(x, torch.uint8)):
+            # NumPy has written to it.
+            memory.exported, memory.views, memory.uninitialised = _flat(x, torch.uint8).clone(), {}, True
+        storage = memory.views.get(dtype)
         if made or storage is None or storage.numel != numel:
-            self._alive[key] = self._alive.get(key) or StorageWeakRef(x.untyped_storage())
-            other_views = list(views.values())
-            storage = Storage(dtype, numel, x.device, role="temporary")
-            views[dtype] = storage
+            other_views = list(memory.views.values())
+            storage = memory.views[dtype] = Storage(dtype, numel, x.device, role="temporary")
             if not made:
                 self._adopt(storage, x, other_views)
         if _is_leaf(x) and id(x) not in self._leaves:
@@ -123,19 +117,20 @@ class Recorder(torch_private.DispatchMode):
 
         `other_views` are the storages under which the same memory is known in other dtypes.
         """
-        key, memory = address(x), _flat(x, storage.dtype)
-        if other_views or key in self._uninitialised:
-            storage.initial = memory.clone()
-            if key in self._exported:
-                self.unshadowed["NumPy", self.locator.here().source] += 1
-            elif len(self._known[key]) > 1:
-                self._reinterpret(storage, other_views[0], memory)
+        memory, values = self._memory(x), _flat(x, storage.dtype)
+        if other_views or memory.uninitialised:
+            storage.initial = values.clone()
+            if memory.exported is not None:
+                self._list_as_unshadowed("NumPy")
+            elif len(memory.views) > 1:
+                self._reinterpret(storage, other_views[0], values)
             return
-        storage.initial = storage.live = memory
+        key = x.untyped_storage()
+        storage.initial = storage.live = values
         storage.name, storage.role, whole = self.locator.tensors.get(key) or ("", "input", x)
         self.storages.append(storage)
-        whole = self._by_address.get(key, whole)
-        original = self.originals.get(whole if key in self._by_address else storage.name)
+        whole = self._narrowed.get(key, whole)
+        original = self.originals.get(whole if key in self._narrowed else storage.name)
         if original is not None:
             self.originals_used += 1
             if original.shape != whole.shape:
@@ -145,35 +140,38 @@ class Recorder(torch_private.DispatchMode):
                 )
             if original.itemsize > whole.itemsize and whole.is_floating_point():
                 self.record_rounding(original.detach().to(whole.device, copy=True), whole, "_to_copy")
-                storage.initial = memory.clone()
+                storage.initial = values.clone()
 
-    def _reinterpret(self, storage: Storage, other: Storage, memory: torch.Tensor) -> None:
+    def _reinterpret(self, storage: Storage, other: Storage, values: torch.Tensor) -> None:
         """Handles memory that is viewed as another dtype.
 
         Bit operations that amount to rounding a float are recorded as one rounding op.
         """
-        if other.dtype.is_floating_point and other.numel == storage.numel and not memory.is_floating_point():
+        if other.dtype.is_floating_point and other.numel == storage.numel and not values.is_floating_point():
             self._bits_of[storage] = _whole(other)
             if other.writer:  # the shadow has other bits
                 source = self._bits_listed_at[storage] = self.locator.here().source
                 self.unshadowed["view.dtype", source] += 1
             return
         if other.live is not None and other.writer:  # the same state, under its real dtype
-            storage.live, storage.role, other.live = memory, other.role, None
+            storage.live, storage.role, other.live = values, other.role, None
             self.storages.append(storage)
-        if rounding := as_rounding(other, _whole(storage), memory, self._bits_of):
+        if rounding := as_rounding(other, _whole(storage), values, self._bits_of):
             op, bits = rounding
             if bits in self._bits_listed_at:
                 self.unshadowed -= Counter([("view.dtype", self._bits_listed_at.pop(bits))])
             storage.initial = None
-            self._append(op, [memory])
+            self._append(op, [values])
         elif any(op.base != "copy" for op in history_of(_whole(other))):  # deepcopy copies bytes
-            self.unshadowed["view.dtype", self.locator.here().source] += 1
+            self._list_as_unshadowed("view.dtype")
+
+    def _list_as_unshadowed(self, name: str) -> None:
+        self.unshadowed[name, self.locator.here().source] += 1
 
     def record_rounding(self, source: torch.Tensor, rounded: torch.Tensor, name: str) -> None:
         """Records a rounding from `source` to `rounded` that happened out of the dispatcher's sight."""
         read, target = self.ref(source), self.ref(rounded)
-        op = Op(name, _identity, [read], {}, [read], [], [target], self.locator.here())
+        op = Op(name, lambda x: x, [read], {}, [read], [], [target], self.locator.here())
         self._append(op, [rounded])
 
     def record_literal(self, data: Any, x: torch.Tensor) -> None:
@@ -208,10 +206,10 @@ class Recorder(torch_private.DispatchMode):
         for parent in {ref.writer for ref in op.reads if ref.writer}:
             parent.users.append(op)
         for ref, x in zip(op.targets, values, strict=True):
-            ref.storage.writer = op
-            self._known[address(x)] = {ref.storage.dtype: ref.storage}
-            if address(x) in self._exported:
-                self._exported[address(x)] = _flat(x, torch.uint8).clone()
+            ref.storage.writer, memory = op, self._memory(x)
+            memory.views = {ref.storage.dtype: ref.storage}
+            if memory.exported is not None:
+                memory.exported = _flat(x, torch.uint8).clone()
             op.samples.append(sample(x.detach()))
 
     def keep_result(self, name: str, role: str, x: torch.Tensor, owner: Storage | None = None) -> None:
@@ -225,13 +223,10 @@ class Recorder(torch_private.DispatchMode):
         """Notes that x's values leave torch. `shared` says that NumPy can also write to its memory."""
         self.keep_result(f"a value read at {self.locator.here()}", "read", x)
         if is_dense(x) and x.is_floating_point():
-            if shared:
-                self._exported_to = "NumPy"
-            elif not self._exported_to:
-                self._exported_to = "Python numbers"
+            self._exported_to = "NumPy" if shared else self._exported_to or "Python numbers"
         if shared and is_dense(x):
             self._before_write(self.ref(x).storage)
-            self._exported[address(x)] = _flat(x, torch.uint8).clone()
+            self._memory(x).exported = _flat(x, torch.uint8).clone()
 
     def keep_gradients(self) -> None:
         for leaf in list(self._leaves.values()):
@@ -240,15 +235,11 @@ class Recorder(torch_private.DispatchMode):
                 name = owner.name or f"a {tuple(leaf.shape)} tensor"
                 self.keep_result(f"the gradient of {name}", "gradient", leaf.grad, owner)
 
-    def reassigned_state(self) -> list[Result]:
-        """Returns the modules' tensors that the call replaced, as `self.mean = 0.9 * self.mean + x` does."""
-        results = []
+    def reassigned_state(self) -> Iterator[Result]:
+        """Yields the modules' tensors that the call replaced, as `self.mean = 0.9 * self.mean + x` does."""
         for name, x in self.locator.current_tensors():
-            if is_dense(x) and address(x) in self._known:
-                ref = self.ref(x)
-                if ref.writer and not ref.storage.name:
-                    results.append(Result(name, "state", ref, x.detach()))
-        return results
+            if self._memory(x).views and (ref := self.ref(x)).writer and not ref.storage.name:
+                yield Result(name, "state", ref, x.detach())
 
     def _before_write(self, storage: Storage) -> None:
         """Copies the initial values and the results that share this storage's memory."""
@@ -277,11 +268,12 @@ class Recorder(torch_private.DispatchMode):
         result, base = func(*args, **kwargs), args[0]
         if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python's or NumPy's data
             if self._exported_to and base.dim():  # that data may have been computed from exported values
-                self.unshadowed[self._exported_to, self.locator.here().source] += 1
+                self._list_as_unshadowed(self._exported_to)
             if self.assigned_number is not None:
                 self.record_literal(self.assigned_number, result)
         if not is_dense(base):
-            self._uninitialised.update(map(address, _dense(result)))
+            for x in _dense(result):
+                self._memory(x).uninitialised = True
         elif _is_leaf(base):
             self.ref(base)  # a linear layer uses its weight only through a view
         return result
@@ -294,11 +286,10 @@ class Recorder(torch_private.DispatchMode):
         if not all(is_dense(x) and x.dtype == torch.uint8 for x in (target, source)):
             return ()
         is_whole = source.numel() == source.untyped_storage().nbytes() == target.untyped_storage().nbytes()
-        dtypes = list(self._known.get(address(source), ()))
+        dtypes = list(self._memory(source).views)
         if not is_whole or target.shape != source.shape or len(dtypes) != 1 or dtypes[0] == torch.uint8:
             return ()
-        if address(target) not in self._known:
-            self._uninitialised.add(address(target))
+        self._memory(target).uninitialised |= not self._memory(target).views
         return _flat(target, dtypes[0]), _flat(source, dtypes[0])
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -310,7 +301,7 @@ class Recorder(torch_private.DispatchMode):
         ]
         dense, written = _dense(operands), _dense(mutable)
         only_read = [x for x in dense if "_like" not in name and not any(x is other for other in written)]
-        if any(address(x) in self._uninitialised and address(x) not in self._known for x in only_read):
+        if any(memory.uninitialised and not memory.views for memory in map(self._memory, only_read)):
             self.unshadowed["a kernel outside torch", location.source] += 1
         refs = {id(x): self.ref(x) for x in dense}
         for x in written:
@@ -323,8 +314,8 @@ class Recorder(torch_private.DispatchMode):
 
         returned = _dense(result)
         if name in aten.UNINITIALISED:
-            self._uninitialised.update(map(address, returned))
-            self._alive |= {address(x): StorageWeakRef(x.untyped_storage()) for x in returned}
+            for x in returned:
+                self._memory(x).uninitialised = True
             return result
         all_dense = len(dense + returned) == len(operands + tensors_in(result))
         replayed = with_the_same_signs(name, func, result) if name in aten.SIGN_AMBIGUOUS else func
@@ -338,11 +329,12 @@ class Recorder(torch_private.DispatchMode):
                 self.keep_result(f"a value read at {location}", "lost" if foreign else "read", x)
 
         refs |= {id(x): self.ref(x) for x in written if x.shape != refs[id(x)].shape}  # resized by out=
-        operand_addresses = set(map(address, dense))
+        given_memory, new_memory = {x.untyped_storage() for x in dense}, set()
         outputs: list[Ref | None] = []
-        for index, x in enumerate(returned):  # several results may be views of one new buffer
-            first = address(x) not in map(address, returned[:index])
-            outputs.append(None if address(x) in operand_addresses else self.ref(x, made=first))
+        for x in returned:  # several results may be views of one new buffer
+            key = x.untyped_storage()
+            outputs.append(None if key in given_memory else self.ref(x, made=key not in new_memory))
+            new_memory.add(key)
         values = written + [x for x, ref in zip(returned, outputs, strict=True) if ref]
         if values:
             given = args
@@ -368,9 +360,8 @@ class Recorder(torch_private.DispatchMode):
             op.chosen = choices(op, values[-1])
         if op.base in ("sin", "cos") and not op.location.backward:
             self.keep_result(f"the {op.base} table at {op.location}", "table", values[0])
-        masked = op.name.startswith(("index", "masked_s")) and any(
-            ref.dtype == torch.bool for ref in op.reads
-        )
+        is_lookup = op.name.startswith(("index", "masked_s"))
+        masked = is_lookup and any(ref.dtype == torch.bool for ref in op.reads)
         tags = getattr(op.function, "tags", ())
         if op.opaque or masked or (torch.Tag.dynamic_output_shape in tags and op.name != "index"):
             op.saved = [x.detach().clone() for x in values]
@@ -387,57 +378,8 @@ class Recorder(torch_private.DispatchMode):
             return torch.tensor(tensors_in(op.function(*args, **kwargs))[0].numel(), dtype=torch.float64)
 
         actual_size = torch.tensor(result.numel(), dtype=torch.float64)
-        outputs = [self.ref(actual_size, made=True)]
+        target = self.ref(actual_size, made=True)
         self._append(
-            replace(op, function=size, outputs=[*outputs], samples=[], saved=None, users=[]), [actual_size]
+            Op(op.name, size, op.args, op.kwargs, op.reads, [], [target], op.location), [actual_size]
         )
         self.keep_result(f"the size of the result of {op.name} at {op.location}", "lost", actual_size)
-
-
-_BACKWARD = torch.Tensor.backward, torch.autograd.backward
-_LITERALS = torch.tensor, torch.as_tensor, torch.Tensor.new_tensor
-_EXPORTS = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
-
-
-@contextmanager
-def recording(recorder: Recorder) -> Iterator[None]:
-    """Records the ops that run inside the block, with compiled code run eagerly."""
-    with ExitStack() as undo:
-        recorder.locator.install(undo)
-        with torch.compiler.set_stance("force_eager"), _AboveDispatch(recorder), recorder:
-            yield
-
-
-class _AboveDispatch(TorchFunctionMode):
-    """Sees literals, exports to Python, and errors that are raised before the dispatcher."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder, self._differentiated = recorder, False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self._recorder, kwargs or {}
-        is_assignment = func is torch.Tensor.__setitem__ and isinstance(args[2], int | float)
-        recorder.assigned_number = args[2] if is_assignment else None
-        try:
-            result = func(*args, **kwargs)
-        except Exception as error:
-            if recorder.failure is None or recorder.failure.error is not error:
-                operands = tensors_in([args, *kwargs.values()])
-                name = getattr(func, "__name__", "").strip("_")
-                recorder.failure = Failure(error, f"aten.{name}", operands, recorder.locator.here())
-            raise
-        finally:
-            recorder.assigned_number = None
-        if func in _EXPORTS:
-            with torch_private.without_dispatch_modes():
-                recorder.export(args[0], shared=func is not torch.Tensor.tolist)
-        elif func in _BACKWARD and not self._differentiated:  # an optimiser step may clear them
-            self._differentiated = True
-            with torch_private.without_dispatch_modes():
-                recorder.keep_gradients()
-        elif func in _LITERALS:
-            data = args[1:2] if func is torch.Tensor.new_tensor else args[:1]
-            if data and not tensors_in(data):
-                recorder.record_literal(data[0], result)
-        return result

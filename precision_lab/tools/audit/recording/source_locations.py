@@ -50,12 +50,6 @@ class SourceLocation(NamedTuple):
         return os.path.basename(self.source)
 
 
-class ModuleTensor(NamedTuple):
-    name: str
-    role: str  # "parameter" or "buffer"
-    tensor: torch.Tensor
-
-
 @cache
 def is_user_code(file: str) -> bool:
     """Returns whether the file is outside torch, this library and Python's standard library.
@@ -100,7 +94,8 @@ class SourceLocator:
     """Follows a running call, so that it can tell at any moment which line and module are at work."""
 
     def __init__(self) -> None:
-        self.tensors: dict[int, ModuleTensor] = {}  # the modules' own, by the address of their storage
+        # The modules' own tensors, each with its name and its role: "parameter" or "buffer".
+        self.tensors: dict[torch.UntypedStorage, tuple[str, str, torch.Tensor]] = {}
         self._attributes: list[tuple[str, nn.Module, str]] = []
         self._modules: dict[nn.Module, str] = {}
         self._stack = ModuleStack(self._entering)
@@ -117,21 +112,18 @@ class SourceLocator:
         """Notes the names of the modules under `root`, and those of their tensors."""
         for name, module in root.named_modules():
             self._modules.setdefault(module, name or type(module).__name__)
-            buffers = dict(torch_private.own_buffers(module).items()) | vars(module)
-            tensors_by_role = {"parameter": torch_private.own_parameters(module), "buffer": buffers}
-            for role, tensors in tensors_by_role.items():
-                for key, x in tensors.items():
-                    if isinstance(x, torch.Tensor) and is_dense(x):
-                        full_name = f"{name}.{key}".lstrip(".")
-                        self._attributes.append((full_name, module, key))
-                        self.tensors.setdefault(
-                            torch_private.storage_address(x), ModuleTensor(full_name, role, x)
-                        )
+            parameters = dict(module.named_parameters(recurse=False))
+            for key, x in (parameters | dict(module.named_buffers(recurse=False)) | vars(module)).items():
+                if isinstance(x, torch.Tensor) and is_dense(x):
+                    full_name = f"{name}.{key}".lstrip(".")
+                    role = "parameter" if key in parameters else "buffer"
+                    self._attributes.append((full_name, module, key))
+                    self.tensors.setdefault(x.untyped_storage(), (full_name, role, x))
 
     def current_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the name of each attribute that held a tensor at first, with the tensor it holds now."""
         for name, module, key in self._attributes:
-            if isinstance(x := getattr(module, key, None), torch.Tensor):
+            if isinstance(x := getattr(module, key, None), torch.Tensor) and is_dense(x):
                 yield name, x
 
     def _entering(self, module: nn.Module, _: Any) -> tuple[str, None]:

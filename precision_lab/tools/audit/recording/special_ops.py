@@ -1,7 +1,6 @@
 """Ops that the tape cannot take at face value: bit tricks, eigenvectors, and products that a flag narrows."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,10 +41,7 @@ def as_rounding(
         return None
     # A replay repeats the real run's relative errors, and so their bias, whatever the trick was.
     last = next((op for op in steps if op.base in aten.BITWISE), next(iter(steps)))
-    op = replace(
-        last, function=ratios.mul, args=[source], kwargs={}, reads=[source], writes=[], outputs=[target]
-    )
-    op.samples, op.users, op.saved = [], [], None
+    op = Op(last.name, ratios.mul, [source], {}, [source], [], [target], last.location)
     op.precision, op.only_rounds = of_format(kept), True
     op.stochastic = any(step.base in aten.RANDOM_BITS for step in steps)
     return op, bits

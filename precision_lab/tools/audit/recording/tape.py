@@ -71,6 +71,7 @@ class Op:
     modular: bool = False  # integer arithmetic that is meant to wrap
     rounds_inside: bool = False  # its kernel loses more than one rounding of the result would
     narrowed_to: Format | None = None  # what a float32 product's kernel rounded its operands to
+    frees: list[Storage] = field(default_factory=list)  # no later op uses these
     users: "list[Op]" = field(default_factory=list)  # the ops that read its results
 
     @property
@@ -185,3 +186,7 @@ def is_product(op: Op) -> bool:
         return True
     matrices = [ref for ref in op.reads if ref.is_real]
     return op.base in aten.PRODUCTS and len(matrices) > 1 and matrices[-2].shape[-1:].numel() > 1
+
+
+def coarsest_roundoff(ops: Iterable[Op]) -> float:
+    return max((op.precision.roundoff for op in ops if op.precision), default=0.0)

@@ -35,12 +35,15 @@ def plain(x: torch.Tensor) -> torch.Tensor:
     return x.float() if x.is_floating_point() and x.itemsize == 1 else x
 
 
-def sample(x: torch.Tensor) -> torch.Tensor:
+def numbers(x: torch.Tensor) -> np.ndarray:
+    """Returns a flat copy of x's values in float64."""
+    return plain(x).to("cpu", torch.float64, copy=True).numpy(force=True).ravel()
+
+
+def sample(x: torch.Tensor, count: int = SAMPLE_SIZE) -> torch.Tensor:
     """Returns a copy of a few of x's values, from the same positions for every tensor of that size."""
     x = plain(x)
-    if x.numel() <= SAMPLE_SIZE:
-        return x.clone()
-    return x.take(sample_positions(x.numel(), SAMPLE_SIZE, x.device))
+    return x.clone() if x.numel() <= count else x.take(sample_positions(x.numel(), count, x.device))
 
 
 def is_level(x: torch.Tensor) -> bool:

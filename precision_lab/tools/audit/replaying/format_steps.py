@@ -17,12 +17,17 @@ _BYTES = torch.int8, torch.uint8
 _STEPS = aten.CLAMPS | aten.TO_WHOLE | aten.CARRIERS | {"add", "sub"}
 
 
-def bounds_of(op: Op) -> tuple[Any, Any]:
-    """Returns the arguments that a clamp, a minimum or a maximum has as its lower and upper bound."""
-    given = [*op.args[1:], None, None]
-    if op.base in ("clamp_max", "minimum"):
+def _bounds(base: str, others: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    given = [*others, None, None]
+    if base in ("clamp_max", "minimum"):
         return None, given[0]
-    return op.kwargs.get("min", given[0]), op.kwargs.get("max", given[1])
+    return kwargs.get("min", given[0]), kwargs.get("max", given[1])
+
+
+def bounds_of(op: Op) -> tuple[float | None, float | None]:
+    """Returns the lower and upper bound of a clamp, a minimum or a maximum, where each is a single number."""
+    low, high = _bounds(op.base, op.args[1:], op.kwargs)
+    return as_number(low), as_number(high)
 
 
 def _is_clamp(op: Op) -> bool:
@@ -33,7 +38,7 @@ def _is_clamp(op: Op) -> bool:
 
 
 def _is_symmetric_clamp(op: Op) -> bool:
-    low, high = map(as_number, bounds_of(op)) if _is_clamp(op) else (None, None)
+    low, high = bounds_of(op) if _is_clamp(op) else (None, None)
     return high is not None and low == -high
 
 
@@ -42,14 +47,6 @@ def _following_cast(op: Op) -> Precision | None:
     after = reach(op.users, lambda user: user.users if user.base in aten.CLAMPS else ())
     casts = [user.precision for user in after if user.is_cast and user.precision and not user.precision.wraps]
     return casts[0] if casts else None
-
-
-def _limited(x: torch.Tensor, low: Any, high: Any, lifted: tuple[float | None, float | None]) -> torch.Tensor:
-    """Returns x clamped, where a lifted bound applies only at or beyond the value that it stands for."""
-    for bound, beyond, limit in (low, torch.le, lifted[0]), (high, torch.ge, lifted[1]):
-        if bound is not None:
-            x = torch.where(beyond(x, bound if limit is None else limit), bound, x)
-    return x
 
 
 def _stands_for(bound: float | None, precision: Precision) -> float | None:
@@ -72,7 +69,7 @@ def _lift_format_bounds(op: Op) -> None:
     """
     low, high = bounds_of(op)
     for precision in filter(None, (_following_cast(op), of_dtype(op.targets[0].dtype))):
-        lifted = _stands_for(as_number(low), precision), _stands_for(as_number(high), precision)
+        lifted = _stands_for(low, precision), _stands_for(high, precision)
         # A floor at the most negative value, with no ceiling, makes a mask finite.
         if lifted not in ((None, None), (-math.inf, None)) and not precision.wraps:
             op.precision, op.exact_form = precision, partial(_exact_clamp, op, lifted)
@@ -80,10 +77,13 @@ def _lift_format_bounds(op: Op) -> None:
 
 
 def _exact_clamp(op: Op, lifted: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    given = [*args, None, None]
-    if op.base in ("clamp_max", "minimum"):
-        given = [None, given[0]]
-    result = _limited(x, kwargs.get("min", given[0]), kwargs.get("max", given[1]), lifted)
+    """Returns x clamped, where a lifted bound applies only at or beyond the value that it stands for."""
+    result = x
+    for bound, beyond, limit in zip(
+        _bounds(op.base, args, kwargs), (torch.le, torch.ge), lifted, strict=True
+    ):
+        if bound is not None:
+            result = torch.where(beyond(result, bound if limit is None else limit), bound, result)
     return x.copy_(result) if op.writes else result
 
 
@@ -136,7 +136,7 @@ def _mark_quantiser(start: Op) -> bool:
     clamps = list(filter(_is_clamp, chain))
     casts = [op for op in after if op.is_cast and _makes_levels(op)]
     has_own_scale = isinstance(_factor(scaling, set()), Ref)
-    limits = [limit for op in clamps for bound in bounds_of(op) if (limit := as_number(bound)) is not None]
+    limits = [limit for op in clamps for limit in bounds_of(op) if limit is not None]
     if not (clamps or casts):
         if start.base != "round" or not _is_undone(scaling, ends):
             return True

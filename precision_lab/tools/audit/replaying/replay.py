@@ -1,14 +1,16 @@
 """Runs a tape again, rounding at chosen ops and nowhere else."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import swap, tensors_in
 from precision_lab.core.ops.casts.cast import cast
 from ..recording import aten
@@ -63,23 +65,16 @@ class Loss(Enum):
     RANDOM = "none, but a random change of the same size"
 
 
-@dataclass
-class ReplaySettings:
-    """Which ops round in a replay, and which inputs are changed. The defaults give the float64 shadow."""
-
-    losses: Mapping[Op, Loss] = field(default_factory=dict)
-    inputs: Mapping[Storage, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
-    seed: int = 0  # of the random changes
-    quick: bool = False  # float32 stands in for float64 where the call had 16 bits or fewer
-
-
-def last_uses(ops: list[Op]) -> dict[Op, list[Storage]]:
-    """Returns for each op the storages that no later op uses, which a replay can then free."""
-    last = {ref.storage: op for op in ops for ref in (*op.reads, *op.targets)}
-    dying: dict[Op, list[Storage]] = {}
-    for storage, op in last.items():
-        dying.setdefault(op, []).append(storage)
-    return dying
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Shields replays from the caller's autocast and emulation."""
+    with (
+        torch_private.without_function_modes(),
+        torch_private.without_autocast(),
+        torch.enable_grad(),  # an LSTM kernel keeps its workspace only in this mode
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def _converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -129,26 +124,34 @@ def _is_narrow_integer(ref: Ref) -> bool:
     return not ref.is_real and of_dtype(ref.dtype) is not None
 
 
+@dataclass(eq=False)
 class Replay:
-    """One run of a tape, in memory of its own."""
+    """One run of a tape, in memory of its own. The defaults give the float64 shadow."""
 
-    def __init__(self, ops: list[Op], dying: dict[Op, list[Storage]], settings: ReplaySettings) -> None:
-        self._ops, self._dying, self._settings = ops, dying, settings
+    ops: list[Op]
+    losses: Mapping[Op, Loss] = field(default_factory=dict)  # the ops that round
+    inputs: Mapping[Storage, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)  # changed
+    seed: int = 0  # of the random changes
+    quick: bool = False  # float32 stands in for float64 where the call had 16 bits or fewer
+    kept: Collection[Storage] = ()  # these can still be read at the end
+
+    def __post_init__(self) -> None:
         self._memory: dict[Storage, torch.Tensor] = {}
         self._owned: set[Storage] = set()
         self.not_wide: list[Op] = []  # ops that have no float64 kernel
 
     def run(self, before: Callable[[Op], None] = lambda _: None) -> Iterator[Op]:
         """Yields each op once it has run, while its operands and results can still be read."""
-        for op in self._ops:
+        for op in self.ops:
             before(op)
             for ref in op.writes:
                 self._own(ref.storage)
             for position, (ref, value) in enumerate(zip(op.targets, self._values(op), strict=True)):
                 self._store(ref, torch.zeros_like(value) if position in op.noise else value)
             yield op
-            for storage in self._dying.get(op, ()):
-                self._memory.pop(storage, None)
+            for storage in op.frees:
+                if storage not in self.kept:
+                    self._memory.pop(storage, None)
 
     # Memory
 
@@ -166,12 +169,12 @@ class Replay:
         """Returns the storage's current values, or None if it has none yet."""
         if storage in self._memory or storage.initial is None:
             return self._memory.get(storage)
-        if change := self._settings.inputs.get(storage):
+        if change := self.inputs.get(storage):
             self._memory[storage] = change(storage.initial.to(self._wide(storage.dtype)))
         return self._memory.get(storage, storage.initial)
 
     def _wide(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.float32 if self._settings.quick and dtype.itemsize <= 2 else torch.float64
+        return torch.float32 if self.quick and dtype.itemsize <= 2 else torch.float64
 
     def _own(self, storage: Storage) -> torch.Tensor:
         """Returns memory for the storage that may be written to, and is wide enough for any real number."""
@@ -203,9 +206,9 @@ class Replay:
     # Ops
 
     def _values(self, op: Op) -> list[torch.Tensor]:
-        """Returns the op's results under the settings, or the nearest stand-in if it cannot be run so."""
+        """Returns the op's results, or the nearest stand-in if it cannot be run so."""
         if op.opaque and op.saved:
-            changes = [self._settings.inputs.get(ref.storage) for ref in op.targets]
+            changes = [self.inputs.get(ref.storage) for ref in op.targets]
             return [change(x.double()) if change else x for x, change in zip(op.saved, changes, strict=True)]
         for compute in self._compute, self.as_called:
             try:
@@ -262,11 +265,8 @@ class Replay:
         if _is_narrow_integer(result) or (op.precision and op.precision.wraps and not result.is_real):
             return self._without_wrapping(op, wide)
         arithmetic = result.is_real and aten.promotes(op.function, op.base)
-        only_moves = (
-            op.base in aten.MOVES
-            and sum(ref.is_real for ref in op.reads) == 1
-            and not (op.writes or arithmetic)
-        )
+        has_one_source = sum(ref.is_real for ref in op.reads) == 1
+        only_moves = op.base in aten.MOVES and has_one_source and not (op.writes or arithmetic)
 
         def convert(ref: Ref, x: torch.Tensor) -> torch.Tensor:
             promoted = arithmetic and ref.dtype != torch.bool
@@ -312,8 +312,8 @@ class Replay:
         return self.as_called(op) if roomy == torch.float64 else [first.to(dtype), *others]
 
     def _compute(self, op: Op) -> list[torch.Tensor]:
-        """Returns the op's results with the loss that the settings give it, if any."""
-        loss, precision = self._settings.losses.get(op), op.precision
+        """Returns the op's results with the loss that this replay gives it, if any."""
+        loss, precision = self.losses.get(op), op.precision
         if loss is None or precision is None:
             return self.widely(op)
         if loss == Loss.FLOAT32:
@@ -321,12 +321,9 @@ class Replay:
         if precision.wraps:
             return [_wrapped(x, precision) if loss != Loss.RANDOM else x for x in self.widely(op)]
         if loss == Loss.RANDOM and not precision.quantises:
-            return [
-                perturbed(x, precision.roundoff, self._settings.seed + op.index)
-                if ref.is_real and not op.exact_form
-                else x
-                for x, ref in zip(self.widely(op), op.targets, strict=True)
-            ]
+            moved = partial(perturbed, roundoff=precision.roundoff, seed=self.seed + op.index)
+            pairs = zip(self.widely(op), op.targets, strict=True)
+            return [moved(x) if ref.is_real and not op.exact_form else x for x, ref in pairs]
         range_only = loss in (Loss.RANGE, Loss.TOO_LARGE)
         if op.narrowed_to and not range_only:  # the flag may be off again by now
             return [x.float() for x in self.widely(op, rounded_operands=True)]

@@ -1,5 +1,6 @@
 """The places where a tape rounds. The repeats of one op over layers and steps are one site."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,7 @@ from ..recording.precision import INT64, Precision, of_dtype
 from ..recording.source_locations import layer_pattern
 from ..recording.tape import Op, consumers, is_product, reach
 from ..thresholds import NEARBY
+from .format_steps import mark_quantisers
 from .wide_ops import NEVER_RUN_NARROW
 
 
@@ -77,17 +79,18 @@ def _is_modular(op: Op) -> bool:
     return bool(later & drops_bits) and not later & {"div", "floor_divide"}
 
 
-def assign_precisions(ops: list[Op]) -> None:
-    """Sets what each op rounds to, and marks those that wrap on purpose or add in place."""
+def prepare(ops: list[Op], unshadowed: Counter[tuple[str, str]]) -> None:
+    """Marks what replays need to know of each op, and adds to `unshadowed` what they cannot follow."""
     for op in ops:
         op.precision = op.precision or _precision(op)
-        if op.precision and op.precision.wraps:
-            op.modular = _is_modular(op)
+        op.modular = bool(op.precision and op.precision.wraps) and _is_modular(op)
         # A kernel that adds in place cannot be tried again on its operands, so it is always run as it is.
-        if op.writes and not (
-            op.is_cast or aten.is_pointwise(op.function) or op.function in NEVER_RUN_NARROW
-        ):
-            op.rounds_inside = True
+        is_simple = op.is_cast or aten.is_pointwise(op.function)
+        op.rounds_inside = bool(op.writes) and not is_simple and op.function not in NEVER_RUN_NARROW
+    mark_quantisers(ops, unshadowed)
+    last_users = {ref.storage: op for op in ops for ref in (*op.reads, *op.targets)}
+    for storage, op in last_users.items():
+        op.frees.append(storage)
 
 
 def find_sites(ops: list[Op]) -> list[Site]:

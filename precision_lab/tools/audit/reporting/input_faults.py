@@ -13,7 +13,7 @@ from ..recording import aten
 from ..recording.source_locations import layer_pattern
 from ..recording.tape import Op, Storage, downstream, is_product, reach, upstream
 from ..recording.tensors import plain
-from ..replaying.replay import Replay, ReplaySettings, unrounded
+from ..replaying.replay import Replay, unrounded
 from ..thresholds import COARSE, GROSS, NEARBY
 from .findings import Finding, beyond_tables, finding_at
 from .fixes import keep_stored_wide
@@ -29,15 +29,17 @@ def zero_scales(experiments: Experiments) -> Iterator[Finding]:
     quantisers = [op for site in experiments.sites if site.precision.quantises for op in site.ops]
     behind_the_nan = upstream(op for outcome in broken for op in outcome.writers)
     near = upstream(quantisers, NEARBY).keys() & behind_the_nan.keys()
-    zeros: dict[Op, int] = {}
+    divisions = [op for op in near if op.base in ("div", "reciprocal", "log2") and op.reads]
+    divisions = [op for op in divisions if op.base != "div" or len(op.reads) > 1]  # not by a number
+    if not divisions:
+        return
+    replay, zeros = experiments.shadow_up_to(max(divisions, key=lambda op: op.index)), dict[Op, int]()
 
-    def watch(replay: Replay, op: Op) -> None:
-        if op in near and op.base in ("div", "reciprocal", "log2") and op.reads:
-            divides_by_a_number = op.base == "div" and len(op.reads) == 1
-            zeros[op] = 0 if divides_by_a_number else int((plain(replay.read(op.reads[-1])) == 0).sum())
+    def count_zeros(op: Op) -> None:
+        if op in divisions:
+            zeros[op] = int((plain(replay.read(op.reads[-1])) == 0).sum())
 
-    if near:
-        experiments.run(ReplaySettings(), before=watch)
+    list(replay.run(count_zeros))
     if guilty := [op for op, count in zeros.items() if count]:
         ops = [op for op in guilty if op.location.file_and_line == guilty[0].location.file_and_line]
         count, share = sum(zeros[op] for op in ops), float(np.isnan(broken[0].exact).mean())
@@ -115,7 +117,7 @@ def _moved(experiments: Experiments, storages: list[Storage], readers: dict[Stor
     """Returns the errors of the outcomes that depend on these tensors, when each is moved by one rounding."""
     inputs = {storage: partial(unrounded, roundoff=get_format(storage.dtype).eps / 2) for storage in storages}
     reached = downstream(op for storage in storages for op in readers[storage]).keys()
-    errors = experiments.run(ReplaySettings(inputs=inputs))
+    errors = experiments.run(Replay(experiments.ops, inputs=inputs))
     return {
         outcome: error
         for outcome, error in errors.items()

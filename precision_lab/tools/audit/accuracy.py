@@ -172,7 +172,8 @@ def assert_accurate(
     `format` defaults to the narrowest dtype among the arguments and results.
 
     Errors are relative, in the worst of three norms. The tolerance is three roundings of the format, or, if
-    more, a few times what float32 itself costs on this data.
+    more, a few times what float32 itself costs on this data. That allows for long sums, ill conditioning and,
+    up to 12%, the rounding of the reference's own steps.
 
     >>> x = torch.linspace(-4, 4, 64).bfloat16().requires_grad_()
     >>> [result.name for result in assert_accurate(lambda x: x.float().softmax(0).bfloat16(), x)]

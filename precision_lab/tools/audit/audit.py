@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 from precision_lab.core.common.display import dtype_name
-from .judging.blame import find_faults
+from .judging.blame import find_faults, judge
 from .judging.experiments import Experiments
 from .judging.outcomes import find_outcomes
-from .judging.verdict import judge
 from .recording.call import recording, results_of
 from .recording.recorder import Originals, Recorder
 from .recording.source_locations import SourceLocation
+from .recording.tape import Op
 from .replaying.format_steps import mark_stochastic_rounding
 from .replaying.replay import undisturbed
 from .replaying.sites import prepare
@@ -35,18 +35,9 @@ def _name_of(fn: Any) -> str:
     return f"the lambda at {SourceLocation(fn.__code__.co_filename, fn.__code__.co_firstlineno, '')}"
 
 
-def _op_rows(experiments: Experiments) -> list[OpRow]:
-    return [
-        OpRow(
-            op.full_name,
-            op.location.module,
-            op.location.source,
-            op.location.backward,
-            dtype_name(op.targets[0].dtype),
-            error,
-        )
-        for op, error in experiments.trace.after.items()
-    ]
+def _op_row(op: Op, error: float) -> OpRow:
+    location, dtype = op.location, dtype_name(op.targets[0].dtype)
+    return OpRow(op.full_name, location.module, location.source, location.backward, dtype, error)
 
 
 def _flips(experiments: Experiments) -> list[Flips]:
@@ -77,6 +68,9 @@ def audit(
     `high_precision` holds tensors as they were before being narrowed: a copy of the module, its state dict,
     or {narrow tensor: original}. `tolerance` is the relative error that the results may have. Without it,
     they may be as wrong as ordinary rounding makes them.
+
+    Compiled code runs eagerly, and `nn.Transformer` skips its fused inference path. On a GPU, an op of a
+    second derivative may be reported at the wrong line.
 
     >>> import torch
     >>> x = torch.tensor([300.0, 1.0], dtype=torch.float16)
@@ -119,12 +113,7 @@ def audit(
             findings += rounded_before_the_call(experiments)
         findings.sort(key=lambda finding: -min(finding.evidence.get("error_alone", 1), 1))
         verdict, reason = ("faulty", "") if findings else judge(experiments, blame, unshadowed)
-        errors = experiments.actual_errors
-        if errors:
-            worst = max(errors, key=lambda outcome: outcome.times_the_limit(errors[outcome]))
-            suspects, error_when_wide, remedy = rank_suspects(experiments, worst, blame)
-        else:
-            suspects, error_when_wide, remedy = [], None, ""
+        suspects, error_when_wide, remedy = rank_suspects(experiments, blame)
     experiments.progress.clear()
     return AuditReport(
         name=_name_of(fn),
@@ -135,8 +124,8 @@ def audit(
         remedy=remedy,
         error_when_wide=error_when_wide,
         flips=_flips(experiments),
-        errors={outcome.name: error for outcome, error in errors.items()},
+        errors={outcome.name: error for outcome, error in experiments.actual_errors.items()},
         unshadowed=dict(unshadowed),
         result=result,
-        _op_rows=_op_rows(experiments),
+        _op_rows=[_op_row(op, error) for op, error in experiments.trace.after.items()],
     )

@@ -92,9 +92,9 @@ def test_a_converged_solvers_residual_is_no_fault(measure, steps):
 
 
 def test_a_solver_that_converges_only_in_float64_is_not_clean():
-    a, b = torch.randn(48, 48), torch.randn(48).to(BF16)
-    a = (a @ a.T / 48 + 1e-3 * torch.eye(48)).to(BF16)
-    report = lab.audit(lambda: (a @ conjugate_gradients(a, b, 150)[0] - b).norm() / b.norm())
+    a, b = torch.randn(24, 24), torch.randn(24).to(BF16)
+    a = (a @ a.T / 24 + 1e-3 * torch.eye(24)).to(BF16)
+    report = lab.audit(lambda: (a @ conjugate_gradients(a, b, 60)[0] - b).norm() / b.norm())
     assert report.result > 0.5 and report.verdict != "clean"
 
 

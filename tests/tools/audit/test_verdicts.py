@@ -150,3 +150,11 @@ def test_a_saved_page_names_its_function(tmp_path):
 def test_an_audit_needs_no_plotly():
     code = "import sys, torch, precision_lab; repr(precision_lab.audit(torch.exp, torch.ones(2))); "
     subprocess.run([sys.executable, "-c", code + "assert 'plotly' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("offset", [30, 300])
+def test_the_short_search_for_large_calls_finds_a_loss_of_digits(offset, monkeypatch):
+    monkeypatch.setattr("precision_lab.tools.audit.judging.experiments.CHEAP", 0)
+    x = offset + torch.randn(64, 64)
+    report = lab.audit(lambda: x.to(BF16).float() - offset)
+    assert [finding.op for finding in report.findings] == ["aten._to_copy"]

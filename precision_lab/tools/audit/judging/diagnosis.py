@@ -87,10 +87,7 @@ def out_of_range(experiments: Experiments, site: Site, errors: Errors, outcome: 
             "bad_scale", site, site.ops, outcome, errors, f"Its scale clips or flushes values in {precision}."
         )
     statistics = measure_site(experiments, site, outcome)
-    large, small = (
-        statistics.too_large / max(statistics.count, 1),
-        statistics.too_small / max(statistics.count, 1),
-    )
+    large, small = (n / max(statistics.count, 1) for n in (statistics.too_large, statistics.too_small))
     if op.rounds_inside or op.exact_form or (large and small):  # the counts cannot tell which end does harm
         clipping_error = experiments.only([site], Loss.TOO_LARGE)[outcome]
         needs_an_earlier_site = clipping_error == 0 and large > 0 and not small
@@ -122,18 +119,10 @@ def out_of_range(experiments: Experiments, site: Site, errors: Errors, outcome: 
     kind = "overflow" if overflows else "underflow"
     if precision.quantises and scaling_of(op):
         kind, explanation = "bad_scale", f"After scaling, {explanation[0].lower()}{explanation[1:]}"
-    elif op.exact_form and _is_a_scale(op):
-        kind = "bad_scale"
     elif op.exact_form and overflows and statistics.largest <= 1:
         kind = "cancellation"
     blamed = statistics.overflowing if overflows and large else site.ops
     return Diagnosis(kind, site, blamed, outcome, errors, explanation, evidence)
-
-
-def _is_a_scale(op: Op) -> bool:
-    """Returns whether the op's result goes into a quantiser within a few ops."""
-    after = reach([op], lambda step: () if step.base in aten.PRODUCTS else step.users, NEARBY // 2)
-    return any(step.precision and step.precision.quantises for step in after)
 
 
 def _is_discrete(op: Op) -> bool:
@@ -164,13 +153,9 @@ def _is_given(ref: Ref) -> bool:
         ref = ref.writer.operands[0]
     if ref.writer is None or ref.writer.opaque or not ref.is_real:
         return True
-    for op in upstream([ref.writer]):
-        reads_data = any(
-            operand.is_real and operand.writer is None and operand.shape for operand in op.operands
-        )
-        if op.opaque or reads_data:
-            return False
-    return True
+    behind = upstream([ref.writer])
+    inputs = [operand for op in behind for operand in op.operands if operand.writer is None]
+    return not any(op.opaque for op in behind) and not any(x.is_real and x.shape for x in inputs)
 
 
 class TooFewDigits:
@@ -198,10 +183,8 @@ class TooFewDigits:
         return lost_here or self._cancelled() or self._stored_narrow()
 
     def _diagnosis(self, kind: str, explanation: str, **evidence: float) -> Diagnosis:
-        site = self.site
-        return Diagnosis(
-            kind, site, site.ops, self.outcome, self.errors, explanation, evidence, self.magnifier
-        )
+        site, magnifier = self.site, self.magnifier
+        return Diagnosis(kind, site, site.ops, self.outcome, self.errors, explanation, evidence, magnifier)
 
     def _rounded(self, kind: str, what: str, when: str = "") -> Diagnosis:
         """Returns a diagnosis that says what is rounded, and which op magnifies the error."""
@@ -246,9 +229,8 @@ class TooFewDigits:
         merges_positions = merges_steps and loses_many and (op.is_cast or not op.reads)
         merges_ranks = after < before and self.flips >= NEAR_TIES and self.magnified_by not in aten.JUMPS
         is_what_is_ranked = not self.is_input or (self.magnifier and self.magnifier.op in consumers(op))
-        if not (
-            merges_ids or merges_positions or (merges_ranks and is_what_is_ranked and not self._accumulates())
-        ):
+        ties_ranks = merges_ranks and is_what_is_ranked and not self._accumulates()
+        if not (merges_ids or merges_positions or ties_ranks):
             return None
         merged = f"{before:,} distinct values become {after:,}" if after < before else "Whole numbers change"
         return self._diagnosis(

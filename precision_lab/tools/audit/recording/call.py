@@ -24,7 +24,7 @@ _EXPORTS = torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__
 def recording(recorder: Recorder) -> Iterator[None]:
     """Records the ops that run inside the block, with compiled code run eagerly."""
     with ExitStack() as undo:
-        recorder.locator.install(undo)
+        recorder.locator.stack.install(undo)
         with torch.compiler.set_stance("force_eager"), _AboveDispatch(recorder), recorder:
             yield
 

@@ -9,7 +9,6 @@ import sysconfig
 import textwrap
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import FrameType
@@ -98,15 +97,12 @@ class SourceLocator:
         self.tensors: dict[torch.UntypedStorage, tuple[str, str, torch.Tensor]] = {}
         self._attributes: list[tuple[str, nn.Module, str]] = []
         self._modules: dict[nn.Module, str] = {}
-        self._stack = ModuleStack(self._entering)
+        self.stack = ModuleStack(self._entering)
         # Where each autograd node was made, by its sequence number. Every thread counts for itself, so the
         # nodes that autograd's own threads make are kept apart, by the backward pass that they work for.
         self._thread = threading.get_ident()
         self._forward: dict[int, SourceLocation] = {}
         self._recomputed: dict[int, dict[int, SourceLocation]] = {}
-
-    def install(self, undo: ExitStack) -> None:
-        self._stack.install(undo)
 
     def learn(self, root: nn.Module) -> None:
         """Notes the names of the modules under `root`, and those of their tensors."""
@@ -143,14 +139,9 @@ class SourceLocator:
             if "optim" in frame.f_code.co_filename:
                 instruction.append(frame.f_lasti)
             frame = frame.f_back
-        node, stack = torch_private.running_node_number(), self._stack.running()
+        node = torch_private.running_node_number()
         forward = None if node is None else self._running_graph().get(node)
-        if stack:
-            module = stack[-1].name or ""
-        elif forward:
-            module = forward.module
-        else:
-            module = ""
+        module = self.stack.innermost_name() or (forward.module if forward else "")
         if forward and (by_autograd or frame is None):
             location = forward._replace(backward=True)
         elif frame is None:
@@ -179,8 +170,5 @@ class SourceLocator:
         if number is None:
             return {}
         if number not in self._recomputed:
-            torch_private.after_backward(partial(self._forget, number))
+            torch_private.after_backward(partial(self._recomputed.__delitem__, number))
         return self._recomputed.setdefault(number, {})
-
-    def _forget(self, backward_pass: int) -> None:
-        self._recomputed.pop(backward_pass, None)

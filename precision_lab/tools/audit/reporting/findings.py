@@ -38,6 +38,7 @@ class Finding:
     code: str  # the statement on that line
     explanation: str
     fix: str
+    # Such as the result's "error", its "error_alone" when only this op rounds, and its "error_when_wide".
     evidence: dict[str, float]
     count: int = 1  # times that the op ran
     backward: bool = False

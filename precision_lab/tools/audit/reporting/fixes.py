@@ -109,8 +109,6 @@ def _loss_scale(experiments: Experiments, site: Site) -> int | None:
 def _scale_fix(diagnosis: Diagnosis) -> str:
     """Returns the fix for a bad scale, which depends on whether it comes from the data's own amax."""
     op, clips = diagnosis.site.first, "largest" in diagnosis.evidence
-    if op.exact_form:
-        return "Compute the scale in float32, and put its floor far lower, such as at 1e-12."
     if op.base == "quantize":
         return "Use a scale from this tensor's own amax, or give delayed scaling a margin."
     scaling = scaling_of(op)

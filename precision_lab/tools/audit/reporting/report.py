@@ -119,21 +119,11 @@ class AuditReport:
             yield f"Not shadowed: {op} at {source} (×{count})"
 
     def __repr__(self) -> str:
-        def wrapped(text: str, indent: str = "") -> list[str]:
-            return textwrap.wrap(
-                text,
-                110,
-                initial_indent=indent,
-                subsequent_indent=indent,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-
-        lines = [self._headline(), *wrapped(self.reason)]
+        lines = [self._headline(), *_wrapped(self.reason)]
         for rank, finding in enumerate(self.findings, 1):
             lines += ["", f"{rank}. {finding.kind}: {_where(finding)}", f"   {finding.source}"]
-            lines += [textwrap.indent(finding.code, "     "), *wrapped(finding.explanation, "   ")]
-            lines += wrapped(f"Fix: {finding.fix}", "   ")
+            lines += [textwrap.indent(finding.code, "     "), *_wrapped(finding.explanation, "   ")]
+            lines += _wrapped(f"Fix: {finding.fix}", "   ")
         return "\n".join([*lines, *aligned(self._suspect_rows()), *self._notes()])
 
     def _repr_html_(self) -> str:
@@ -170,3 +160,8 @@ def _where(finding: Finding) -> str:
     if finding.count > 1:
         parts.append(f"run {finding.count:,} times")
     return ", ".join(parts)
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    lines = textwrap.wrap(text, 110 - len(indent), break_long_words=False, break_on_hyphens=False)
+    return [indent + line for line in lines]

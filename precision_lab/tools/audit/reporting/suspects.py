@@ -38,11 +38,9 @@ def _ranked(experiments: Experiments, outcome: Outcome, faulty: set[Op]) -> list
     """
     estimates = experiments.shares(outcome)
     ops_by_line: dict[object, Line] = {}
-    for site in experiments.sites:
-        for op in site.ops:
-            ops_by_line.setdefault((op.location.file_and_line, layer_pattern(op.location.module)), []).append(
-                op
-            )
+    for op in (op for site in experiments.sites for op in site.ops):
+        key = op.location.file_and_line, layer_pattern(op.location.module)
+        ops_by_line.setdefault(key, []).append(op)
     lines = [(sum(estimates.get(op, 0.0) for op in ops), ops) for ops in ops_by_line.values()]
     lines.sort(key=lambda line: (faulty.isdisjoint(line[1]), -line[0]))  # faults first
     error = min(experiments.actual_errors[outcome], 1)
@@ -54,11 +52,12 @@ def _ranked(experiments: Experiments, outcome: Outcome, faulty: set[Op]) -> list
     return sorted(shares, key=lambda line: -line[0])
 
 
-def rank_suspects(
-    experiments: Experiments, outcome: Outcome, blame: Blame
-) -> tuple[list[Suspect], float | None, str]:
+def rank_suspects(experiments: Experiments, blame: Blame) -> tuple[list[Suspect], float | None, str]:
     """Returns the lines that round, the error left with the needed ones kept wide, and a sentence on it."""
-    faulty, error = {op for site in blame.wide for op in site.ops}, experiments.actual_errors[outcome]
+    if not (errors := experiments.actual_errors):
+        return [], None, ""
+    outcome = max(errors, key=lambda outcome: outcome.times_the_limit(errors[outcome]))
+    faulty, error = {op for site in blame.wide for op in site.ops}, errors[outcome]
     lines = _ranked(experiments, outcome, faulty)
     rounding = {op for site in experiments.sites for op in site.ops}
 

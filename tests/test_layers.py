@@ -1,6 +1,7 @@
 """Imports run one way, as docs/reference/architecture.md describes."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ PACKAGE = ROOT / "precision_lab"
 ROOMS = ["core", "models", "tools", "views", "workshop", "cli"]
 PARTS = {
     "core": ["common", "formats", "hardware", "kernels", "ops", "backends", "recipes", "samples"],
+    "models": ["tracing", "emulation", "scoring"],
 }
 NOTEBOOK_LIBRARIES = {"plotly", "ipywidgets", "anywidget", "IPython", "nbformat", "nbclient", "traitlets"}
+MOST_FILES = 16  # in one folder, besides its __init__.py
 
 
 def imports(path):
@@ -58,7 +61,19 @@ def test_a_tool_reaches_another_only_through_a_public_name():
     assert not [(file, name) for file, name in between if name[-1] not in lab.__all__]
 
 
+def test_no_files_import_each_other_in_a_circle():
+    needs = {file: set() for file in FILES}
+    for file, name in OWN:
+        needs[file] |= {name, name[:-1]} & FILES.keys()
+    assert len(list(TopologicalSorter(needs).static_order())) == len(FILES)
+
+
 def test_only_the_views_and_those_after_them_need_a_notebook():
     below = [file for file in FILES if ROOMS.index(file[0]) < ROOMS.index("views")]
     users = {file[:2] for file in below for name in FILES[file] if name[0] in NOTEBOOK_LIBRARIES}
     assert users == {("tools", "audit")}  # whose report imports them only when it is drawn
+
+
+def test_a_large_folder_has_parts():
+    sizes = {path.parent: len(list(path.parent.glob("[!_]*.py"))) for path in PACKAGE.rglob("__init__.py")}
+    assert not {folder: size for folder, size in sizes.items() if size > MOST_FILES}

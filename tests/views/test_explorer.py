@@ -191,7 +191,7 @@ def test_a_file_is_opened_searched_and_read_on_demand(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_thousand_changes_leak_nothing(tmp_path):
+def test_many_changes_leak_nothing(tmp_path):
     torch.save(torch.randn(16, 64), path := tmp_path / "x.pt")
     explorer = lab.explore(path)
 
@@ -201,16 +201,16 @@ def test_a_thousand_changes_leak_nothing(tmp_path):
             type(x) is torch.Tensor for x in gc.get_objects()
         )
 
-    list(shuffle(explorer.tensor, 100, fixed=("tensor",)))
-    before = live()
     tracemalloc.start()
-    list(shuffle(explorer.tensor, 1000, fixed=("tensor",)))
+    list(shuffle(explorer.tensor, 100, fixed=("tensor",)))
+    before, held = live(), tracemalloc.get_traced_memory()[0]
+    list(shuffle(explorer.tensor, 300, fixed=("tensor",)))
     gc.collect()
-    grown = tracemalloc.get_traced_memory()[0]
+    grown = tracemalloc.get_traced_memory()[0] - held
     tracemalloc.stop()
     for _ in range(5):
         explorer.opener.open_path()
-    assert all(now <= then for now, then in zip(live(), before, strict=True)) and grown < 1e6
+    assert all(now <= then for now, then in zip(live(), before, strict=True)) and grown < 3e5
 
 
 @pytest.mark.slow

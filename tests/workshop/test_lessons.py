@@ -374,8 +374,10 @@ def test_only_scales_that_lose_nothing_are_said_to():
 
 @pytest.mark.parametrize("inputs", ["fp8", "bf16", "fp16"])
 def test_each_line_of_gpus_has_its_own_colour(inputs):
-    lines = lesson(4)[0]["against_k"](inputs)[0].data
-    assert len({line.line.color for line in lines}) == len(lines) > 1
+    figure = lesson(4)[0]["against_k"](inputs)[0]
+    colours = {line.line.color for line in figure.data}
+    assert len(colours) == len(figure.data) > 1
+    assert {label.bordercolor for label in figure.layout.annotations[1:]} == colours
 
 
 def test_a_crash_is_explained_and_not_drawn():

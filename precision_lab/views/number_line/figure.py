@@ -88,6 +88,6 @@ def value_figure(format: Format, code: int, wanted: float) -> Spec:
     `wanted` is NaN where no number was asked for.
     """
     nearby, ranges = _neighbourhood(format, code, wanted), _ranges(format, wanted)
-    spec = compose(nearby.at(up=(0.77, 1)), ranges.at(up=(0, 0.47)), height=340)
+    spec = compose(nearby.at(up=(0.77, 1)), ranges.at(up=(0, 0.47)), height=340, l=80)
     spec["layout"]["barmode"] = "overlay"
     return spec

@@ -80,10 +80,19 @@ def gpu_lines(table: pd.DataFrame, where: str, groups: Iterable[list[str]], chos
 
 
 def gpu_labels(table: pd.DataFrame, y: Spec, chosen: str | None) -> list[Spec]:
-    """Returns a label for the end of each line. Lines that end together share one, and none overlap."""
+    """Returns a label for the end of each line. None overlap.
+
+    Lines that end together share a label, unless their own colours tell them apart.
+    """
+
+    def can_share(name: str, other: str) -> bool:
+        if chosen is None:
+            return table[name].equals(table[other])
+        return table[name].iloc[-1] <= table[other].iloc[-1] * (1 + ALIKE)
+
     groups: list[tuple[float, list[str]]] = []
     for error, name in sorted((table[name].iloc[-1], name) for name in table):
-        if not groups or error > groups[-1][0] * (1 + ALIKE):
+        if not groups or not can_share(name, groups[-1][1][0]):
             groups.append((error, []))
         groups[-1][1].append(name)
     (low, high), labels, free_from = y["range"], [], 0.0

@@ -12,12 +12,15 @@ import torch
 from torch import nn
 
 from precision_lab.core.common import torch_private
+from precision_lab.core.common.trees import tensors_in
 from .coverage import Coverage
 from .layers import Layers
 from .lowering.table import estimated_flops
 from .module_stack import Leave, ModuleStack
 from .origins import Origins
 from .recomputation import Recomputations
+
+_FUSED = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 
 class StepCounter(Protocol):
@@ -37,8 +40,9 @@ class _StepState(threading.local):
 class Steps:
     """Follows a model's running modules. Each outermost call of the model, or of a module in it, is a step.
 
-    `DataParallel`'s replicas share a step while they overlap. `tracing()` makes the calling thread's products
-    visible, and an error of Steps' own is raised inside `guard()`. Without a `coverage`, nothing is counted.
+    `DataParallel`'s replicas share a step while they overlap. `tracing(on)` shows or hides the calling
+    thread's products, and an error of Steps' own is raised inside `guard()`. Without a `coverage`, nothing is
+    counted, and torch's modules keep their fused paths.
     """
 
     def __init__(
@@ -47,7 +51,7 @@ class Steps:
         clock: StepCounter,
         coverage: Coverage | None,
         recomputations: Recomputations,
-        tracing: Callable[[], AbstractContextManager[Any]],
+        tracing: Callable[[bool], AbstractContextManager[Any]],
         guard: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._clock, self._coverage, self._guard = clock, coverage, guard
@@ -98,7 +102,8 @@ class Steps:
             with self._guard():
                 raise
         outermost = self.stack.thread.name is None
-        if not outermost and (name in self._accounted_for or self._coverage is None):
+        is_fused = self._coverage is None and _may_run_fused(module, args)
+        if not (outermost or is_fused) and (name in self._accounted_for or self._coverage is None):
             return name, None
         recomputing = self._recomputations.thread.is_replaying or torch_private.backward_pass() is not None
         with ExitStack() as undo:
@@ -106,8 +111,8 @@ class Steps:
                 is_replica = module is not self._modules[name]
                 self._begin(is_replica)
                 undo.callback(self._end, is_replica)
-            if outermost and (not recomputing or self._recomputations.has_unknown_regions):
-                undo.enter_context(self._tracing())
+            if is_fused or (outermost and (not recomputing or self._recomputations.has_unknown_regions)):
+                undo.enter_context(self._tracing(not is_fused))
             if self._coverage and not recomputing:
                 self._coverage.modules_run.add(name)
                 if isinstance(module, torch.jit.ScriptModule):
@@ -157,6 +162,14 @@ def _counting_script(name: str, coverage: Coverage) -> Iterator[None]:
     with torch_private.without_function_modes(), FlopCounterMode(display=False) as counter:
         yield
     coverage.leave_out(name, "TorchScript", counter.get_total_flops())
+
+
+def _may_run_fused(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Returns whether torch may run the module as one kernel, which it does not do under a function mode."""
+    if module.training or not isinstance(module, _FUSED):
+        return False
+    tensors = *tensors_in(args), *module.parameters()
+    return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def _receiver(frame: FrameType) -> object:

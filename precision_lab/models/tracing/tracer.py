@@ -105,7 +105,17 @@ class Tracer(TorchFunctionMode):
     def _on_this_thread(self) -> AbstractContextManager[Any]:
         return nullcontext() if self in torch_private.function_modes() else self
 
-    def _during_a_step(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _set_aside(self) -> Iterator[None]:
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+
+    def _during_a_step(self, on: bool) -> AbstractContextManager[Any]:
+        if not on:
+            return self._set_aside() if torch_private.function_modes() == [self] else nullcontext()
         # A mode keeps torch off its fused paths, which an onlooker leaves to an evaluation.
         return nullcontext() if self._onlooker and not is_training() else self._on_this_thread()
 

@@ -255,3 +255,21 @@ def test_an_error_in_the_model_and_entering_again(error, is_caught_inside):
             w.__enter__()
     expected = watched_twin(mlp, on_rows, steps=4, every=1).log.amaxes()
     assert w.log.amaxes().equals(expected) and not w.stopped
+
+
+@pytest.mark.parametrize("freezing", ["requires_grad", "no_grad"])
+def test_a_frozen_encoder_keeps_its_fused_path_and_is_named_as_unseen(freezing):
+    class Tuned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(32, 32)
+            self.tower = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2)
+            self.tower.eval().requires_grad_(freezing == "no_grad")
+
+        def forward(self, x):
+            with torch.set_grad_enabled(freezing != "no_grad"):
+                x = self.tower(x.view(2, -1, 32))
+            return self.head(x)
+
+    w = watched_twin(Tuned, on_rows)
+    assert set(w.log.table().layer) == {"head"} and "not seen" in str(w) and "tower.layers.0" in str(w)

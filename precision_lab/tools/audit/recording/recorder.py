@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_lab.core.common import torch_private
 from precision_lab.core.common.trees import swap, tensors_in
@@ -80,7 +80,7 @@ class Recorder(torch_private.DispatchMode):
         self.assigned_number: float | None = None  # while `x[index] = number` runs
         self.failure: Failure | None = None
         self._narrowed = {x.untyped_storage(): x for x in originals if isinstance(x, torch.Tensor)}
-        self._memories = WeakIdKeyDictionary()  # by torch's storage
+        self._memories = WeakKeyDictionary[torch.UntypedStorage, _Memory]()
         self._leaves: dict[int, torch.Tensor] = {}
         self._exported_to = ""  # "NumPy" or "Python numbers", once computed values have been handed to either
         self._bits_of: dict[Storage, Ref] = {}  # for integers that are a float's bits

@@ -73,25 +73,19 @@ class Op:
     narrowed_to: Format | None = None  # what a float32 product's kernel rounded its operands to
     frees: list[Storage] = field(default_factory=list)  # no later op uses these
     users: "list[Op]" = field(default_factory=list)  # the ops that read its results
+    targets: list[Ref] = field(init=False)  # the tensors that it changes in place, then those that it makes
+    base: str = field(init=False)  # the name that its in-place and foreach variants share
+    is_cast: bool = field(init=False)
 
-    @property
-    def targets(self) -> list[Ref]:
-        """The tensors that it changes in place, and then those that it makes."""
-        return [*self.writes, *filter(None, self.outputs)]
-
-    @property
-    def base(self) -> str:
-        """The name that its in-place and foreach variants share."""
-        return aten.base_name(self.name)
+    def __post_init__(self) -> None:
+        self.targets = [*self.writes, *filter(None, self.outputs)]
+        self.base = aten.base_name(self.name)
+        self.is_cast = self.base in aten.CASTS
 
     @property
     def full_name(self) -> str:
         """The name that a report shows, such as "aten.mm"."""
         return f"{'precision_lab' if self.name in aten.OWN_KERNELS else 'aten'}.{self.name}"
-
-    @property
-    def is_cast(self) -> bool:
-        return self.base in aten.CASTS
 
     @property
     def operands(self) -> list[Ref]:

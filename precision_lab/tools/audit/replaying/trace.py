@@ -9,7 +9,6 @@ import torch
 
 from ..recording import aten
 from ..recording.tape import Op, Storage
-from ..recording.tensors import numbers
 from ..thresholds import WORST_ENTRIES, WORST_ENTRIES_WEIGHT
 
 _ADDS_ERRORS = aten.ADDITIONS | aten.MOVES  # their operands' errors arrive in absolute terms
@@ -27,9 +26,13 @@ class SampleError(NamedTuple):
 NO_ERROR = SampleError(0.0, 0.0)
 
 
+def _as_array(samples: torch.Tensor) -> np.ndarray:
+    return samples.to("cpu", torch.float64).numpy().ravel()
+
+
 def sample_error(got: torch.Tensor, exact: torch.Tensor) -> SampleError:
     """Returns the error of sampled values. A new NaN or infinity makes it infinite."""
-    values, truth = numbers(got), numbers(exact)
+    values, truth = _as_array(got), _as_array(exact)
     if not len(truth):
         return NO_ERROR
     if not (exact.is_floating_point() and got.is_floating_point()) and (truth == truth.round()).all():
@@ -58,7 +61,7 @@ def _with_worst_entries(error: SampleError, got: torch.Tensor, exact: torch.Tens
 
     A norm misses those entries if they are small.
     """
-    values, truth = numbers(got), numbers(exact)
+    values, truth = _as_array(got), _as_array(exact)
     ratios = np.nan_to_num(abs(values - truth) / abs(truth), posinf=1 / WORST_ENTRIES_WEIGHT)
     if not len(ratios):
         return error

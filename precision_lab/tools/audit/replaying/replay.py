@@ -236,9 +236,7 @@ class Replay:
         args, *values = swap([op.args, *op.kwargs.values()], Ref, lambda ref: operands[id(ref)])
         returned = tensors_in(call(args, dict(zip(op.kwargs, values, strict=True))))
         outputs = [x for x, ref in zip(returned, op.outputs, strict=False) if ref]
-        if len(returned) < len(op.outputs) and has_plain_form(
-            op.function
-        ):  # the rest is its kernel's scratch
+        if len(returned) < len(op.outputs) and has_plain_form(op.function):
             scratch = filter(None, op.outputs[len(returned) :])
             outputs += [torch.zeros(ref.shape, dtype=ref.dtype, device=ref.storage.device) for ref in scratch]
         return [*(operands[id(ref)] for ref in op.writes), *outputs]

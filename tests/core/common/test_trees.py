@@ -98,5 +98,5 @@ def test_an_ops_tensors_are_found_in_lists_and_tuples_only():
 
 def test_swapping_changes_one_kind_of_argument_and_leaves_a_shape_whole():
     shape = torch.Size([2, 3])
-    swapped = trees.swap((1, [2.5, (3, "4")], shape), int, lambda n: -n)
-    assert swapped == [-1, [2.5, [-3, "4"]], (2, 3)] and swapped[2] is shape
+    swapped = trees.swap((1, [2.5, (3, "4"), {"dim": 5}], shape), int, lambda n: -n)
+    assert swapped == (-1, [2.5, (-3, "4"), {"dim": -5}], (2, 3)) and swapped[2] is shape

@@ -1,7 +1,7 @@
 """The effect of a layer that no probe shows, measured by running the model with only that layer quantised."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from glob import escape
 from typing import Any
 
@@ -93,16 +93,22 @@ class Alone:
             groups = [group for _, group in rising.groupby(places)]
             gaps = self._together([group.index for group in groups], self._batches[:1])
             slight = SLIGHT * max(total, gaps[gaps < np.inf].sum()) + NOISE
-            found = zip(groups, gaps, strict=True)
-            groups = [group for group, gap in found if UNEXPLAINED * group.sum() + slight < gap < np.inf]
-            while groups:  # which are halved until each is one layer, or does little harm
-                gaps = self._together([group.index for group in groups], self._batches[:REFINING_BATCHES])
-                found, groups = zip(groups, gaps, strict=True), []
-                for group, gap in found:
-                    factors[group.index] = max(gap / group.sum(), 1)
-                    if len(group) > 1 and gap > group.sum() + slight:
-                        groups += [group.iloc[: len(group) // 2], group.iloc[len(group) // 2 :]]
+            measured = zip(groups, gaps, strict=True)
+            short = [group for group, gap in measured if UNEXPLAINED * group.sum() + slight < gap < np.inf]
+            for group, gap in self._halving(short, slight):  # a half's factor replaces its group's
+                factors[group.index] = max(gap / group.sum(), 1)
         return factors
+
+    def _halving(self, groups: list[pd.Series], slight: float) -> Iterator[tuple[pd.Series, float]]:
+        """Yields each group of estimates with its gap, and its halves if over `slight` is unexplained."""
+        while groups:
+            gaps = self._together([group.index for group in groups], self._batches[:REFINING_BATCHES])
+            halves = []
+            for group, gap in zip(groups, gaps, strict=True):
+                yield group, gap
+                if len(group) > 1 and gap > group.sum() + slight:
+                    halves += [group.iloc[: len(group) // 2], group.iloc[len(group) // 2 :]]
+            groups = halves
 
     def measure(self, keys: Collection[Key], gradients: bool) -> dict[Key, np.ndarray]:
         """Returns `_gaps` for each of these layers under its candidate."""
